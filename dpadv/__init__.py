@@ -1,0 +1,1 @@
+"""Differentially private, adversarially robust training for PyTorch."""
