@@ -1,0 +1,64 @@
+"""The ChaCha20 stream (RFC 8439), with its position held in a tensor so that a replayed CUDA graph draws afresh.
+
+A state is 11 int64s: the key's 8 words, a 64-bit block counter (the RFC's words 12 and 13), and 2 nonce words. One
+position has several *lanes*, independent streams that differ in the low bits of the first nonce word.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms
+from torch import Tensor
+
+COUNTER = 8
+BLOCK_WORDS = 16
+
+
+def stream_state(key: bytes, device: torch.device | str) -> Tensor:
+    """Return the start of the stream of a 32-byte key. Every op that draws from it advances it in place."""
+    _check_key(key)
+    on_cuda = torch.device(device).type == "cuda"
+    words = torch.tensor([*struct.unpack("<8I", key), 0, 0, 0], device="cpu", pin_memory=on_cuda)
+    return words.to(device, non_blocking=on_cuda)
+
+
+def keystream(key: bytes, nbytes: int) -> bytes:
+    """Return the first bytes of a 32-byte key's stream."""
+    _check_key(key)
+    return Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor().update(bytes(nbytes))
+
+
+def uniform(shape: Sequence[int], state: Tensor) -> Tensor:
+    """Draw fp32 values in [0, 1), each the top 24 bits of one word of the stream."""
+    check_state(state)
+    out = torch.empty(tuple(shape), dtype=torch.float32, device=state.device)
+    words = np.empty(out.numel(), dtype="<u4")
+    host_lane(state, 0).update_into(bytes(words.nbytes), words.view(np.uint8).data)
+    out.view(-1).copy_(torch.from_numpy((words >> 8).view(np.int32))).mul_(2.0**-24)
+    advance(state, -(-out.numel() // BLOCK_WORDS))
+    return out
+
+
+def advance(state: Tensor, blocks: int) -> None:
+    state[COUNTER].add_(blocks)
+
+
+def check_state(state: Tensor) -> None:
+    if state.shape != (11,) or state.dtype != torch.int64 or not state.is_contiguous():
+        raise ValueError(f"Got a {state.dtype} {list(state.shape)} tensor as the state; make one with stream_state.")
+
+
+def _check_key(key: bytes) -> None:
+    if len(key) != 32:
+        raise ValueError(f"A ChaCha20 key has 32 bytes; got {len(key)}.")
+
+
+def host_lane(state: Tensor, lane: int) -> CipherContext:
+    """Return a cipher that turns zeros into one lane of the stream, from the state's position on."""
+    *key, counter, first, second = state.tolist()
+    position = struct.pack("<qII", counter, first ^ lane, second)
+    return Cipher(algorithms.ChaCha20(struct.pack("<8I", *key), position), mode=None).encryptor()

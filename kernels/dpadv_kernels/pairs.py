@@ -1,0 +1,138 @@
+"""A pair (a, g, window): a layer's inputs and output gradients, whose products are per-example weight gradients.
+
+Every pair is read as matrices. For each example and group there are T rows: a row of `a` is the D inputs that one
+output position saw, and a row of `g` is the P gradients at that position. The weight gradient is gᵀa, [P, D].
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Window:
+    """The geometry of a convolution with 1 to 3 spatial dimensions and symmetric zero padding."""
+
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        ranks = {len(self.kernel_size), len(self.stride), len(self.padding), len(self.dilation)}
+        if ranks not in ({1}, {2}, {3}):
+            raise ValueError(f"{self} needs one entry per spatial dimension (1 to 3) in each of its tuples.")
+        if min(*self.kernel_size, *self.stride, *self.dilation, self.groups) < 1 or min(self.padding) < 0:
+            raise ValueError(f"{self} needs padding of at least 0, and all else at least 1.")
+
+    def output_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        axes = zip(size, self.kernel_size, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes)
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Tensor
+    g: Tensor
+    window: Window | None
+    batch: int
+    groups: int
+    rows: int  # T
+    inputs: int  # D, ordered (*kernel, channel)
+    outputs: int  # P
+    weight_shape: tuple[int, ...]
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.rows, self.inputs, self.outputs)
+
+
+def make_pair(a: Tensor, g: Tensor, window: Window | None) -> Pair:
+    """Check that the shapes fit each other: the kernels trust them, and would read out of bounds."""
+    rank = 3 + (len(window.kernel_size) if window else 0)
+    fits = a.ndim == g.ndim == rank and a.shape[:2] == g.shape[:2]
+    if fits and window:
+        fits = a.shape[2] % window.groups == g.shape[2] % window.groups == 0
+        fits = fits and window.output_size(a.shape[3:]) == g.shape[3:]
+    if not fits or a.device != g.device:
+        expected = f"[B, V, Cin, *in] and [B, V, Cout, *out] for {window}" if window else "[B, T, D] and [B, T, P]"
+        raise ValueError(
+            f"Got a {list(a.shape)} on {a.device} and g {list(g.shape)} on {g.device}; expected {expected}, on one device."
+        )
+    groups, kernel = (window.groups, window.kernel_size) if window else (1, ())
+    channels = a.shape[2] // groups
+    return Pair(
+        a.detach(),
+        g.detach(),
+        window,
+        batch=a.shape[0],
+        groups=groups,
+        rows=g.shape[1] * math.prod(g.shape[3:]),
+        inputs=channels * math.prod(kernel),
+        outputs=g.shape[2] // groups,
+        weight_shape=(g.shape[2], channels, *kernel),
+    )
+
+
+def as_weights(matrices: Tensor, pair: Pair) -> Tensor:
+    """View [B, groups × P, D] as [B, *weight_shape]; a convolution's comes out channels-last."""
+    outputs, channels, *kernel = pair.weight_shape
+    return matrices.view(matrices.shape[0], outputs, *kernel, channels).movedim(-1, 2)
+
+
+def patches(images: Tensor, window: Window, dtype: torch.dtype) -> Tensor:
+    """View [B, V, C, *in] as [B, groups, V, *out, *kernel, C / groups], over a padded channels-last copy."""
+    pixels = images.unflatten(2, (window.groups, -1)).movedim(3, -1).transpose(1, 2)  # [B, groups, V, *in, C]
+    size = images.shape[3:]
+    if any(window.padding):
+        padded_size = [n + 2 * pad for n, pad in zip(size, window.padding, strict=True)]
+        padded = images.new_zeros((*pixels.shape[:3], *padded_size, pixels.shape[-1]), dtype=dtype)
+        inside = [slice(pad, pad + n) for n, pad in zip(size, window.padding, strict=True)]
+        padded[..., *inside, :] = pixels
+    else:
+        padded = pixels.to(dtype)
+    strides = padded.stride()
+    return padded.as_strided(
+        (*padded.shape[:3], *window.output_size(size), *window.kernel_size, padded.shape[-1]),
+        (
+            *strides[:3],
+            *(s * step for s, step in zip(strides[3:-1], window.stride, strict=True)),
+            *(s * gap for s, gap in zip(strides[3:-1], window.dilation, strict=True)),
+            strides[-1],
+        ),
+    )
+
+
+def gradient_rows(pair: Pair) -> Tensor:
+    """Return g as [B, groups, T, P]."""
+    g = pair.g.unflatten(2, (pair.groups, pair.outputs)).movedim(3, -1).transpose(1, 2)
+    return g.reshape(pair.batch, pair.groups, pair.rows, pair.outputs)
+
+
+_CHUNK_BYTES = {"cpu": 1 << 20}
+_ACCELERATOR_CHUNK_BYTES = 1 << 28
+
+
+def matrix_chunks(pair: Pair, dtype: torch.dtype, scratch: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield a few examples at a time as (their slice, a [n × groups, T, D], g [n × groups, T, P]).
+
+    A chunk, with the `scratch` elements that the caller needs for each matrix, stays in the CPU's cache. It is
+    valid until the next one is drawn.
+    """
+    example_bytes = pair.groups * (pair.rows * pair.inputs + scratch) * dtype.itemsize
+    fitting = _CHUNK_BYTES.get(pair.a.device.type, _ACCELERATOR_CHUNK_BYTES) // example_bytes
+    # A batched product gives each thread whole matrices.
+    size = min(pair.batch, max(fitting, 1) * torch.get_num_threads())
+    a = patches(pair.a, pair.window, dtype) if pair.window else pair.a
+    g = gradient_rows(pair)
+    buffer = a.new_empty((size, *a.shape[1:]), dtype=dtype) if pair.window or a.dtype != dtype else None
+    for start in range(0, pair.batch, size):
+        examples = slice(start, start + size)
+        chunk = a[examples]
+        if buffer is not None:
+            chunk = buffer[: len(chunk)].copy_(chunk)
+        yield examples, chunk.view(-1, pair.rows, pair.inputs), g[examples].flatten(0, 1).to(dtype)
