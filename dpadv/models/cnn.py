@@ -1,0 +1,75 @@
+"""Small convolutional networks, for any input size.
+
+Pooling comes before the activation throughout. The result is the same, because both activations
+are increasing, and the activation then runs on fewer values.
+"""
+
+import torch
+from torch import Tensor, nn
+
+Shape = tuple[int, int, int]  # C, H, W
+_MAX_FEATURE_SIDE = 8
+
+
+class Rescale(nn.Module):
+    """[0, 1] to [-1, 1], by constants and never by statistics of the data."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * 2 - 1
+
+
+class Classifier(nn.Sequential):
+    """A stack of layers that treat each image alone."""
+
+    rowwise = True
+
+
+def paper_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
+    """The network of "Differentially Private and Adversarially Robust Machine Learning"."""
+    features = [
+        *(nn.Conv2d(shape[0], 20 * width, 5, padding=2), _halve(), nn.ReLU()),
+        *(nn.Conv2d(20 * width, 50 * width, 5, padding=2), _halve(), nn.ReLU()),
+    ]
+    return _with_head(features, shape, 500, nn.ReLU(), num_classes)
+
+
+def tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
+    """Two convolutions with tanh, after Tramèr and Boneh (2021). Tiny images get small kernels."""
+    if min(shape[1:]) >= 24:
+        features = [
+            *(nn.Conv2d(shape[0], 16 * width, 8, stride=2, padding=2), nn.MaxPool2d(2, stride=1), nn.Tanh()),
+            *(nn.Conv2d(16 * width, 32 * width, 4, stride=2), nn.MaxPool2d(2, stride=1), nn.Tanh()),
+        ]
+    else:
+        features = [
+            *(nn.Conv2d(shape[0], 16 * width, 3, padding=1), _halve(), nn.Tanh()),
+            *(nn.Conv2d(16 * width, 32 * width, 3, padding=1), nn.Tanh()),
+        ]
+    return _with_head(features, shape, 32 * width, nn.Tanh(), num_classes)
+
+
+def deep_tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
+    """Six convolutions with tanh: the CIFAR-10 network of Tramèr and Boneh (2021)."""
+    features: list[nn.Module] = []
+    previous = shape[0]
+    for channels in (32 * width, 64 * width, 128 * width):
+        features += [nn.Conv2d(previous, channels, 3, padding=1), nn.Tanh()]
+        features += [nn.Conv2d(channels, channels, 3, padding=1), _halve(), nn.Tanh()]
+        previous = channels
+    return _with_head(features, shape, 128, nn.Tanh(), num_classes)
+
+
+def _halve() -> nn.Module:
+    return nn.MaxPool2d(2, ceil_mode=True)  # a side of 1 stays 1
+
+
+def _with_head(
+    features: list[nn.Module], shape: Shape, hidden: int, activation: nn.Module, num_classes: int
+) -> Classifier:
+    with torch.no_grad():
+        _, channels, *sides = nn.Sequential(*features)(torch.zeros(1, *shape)).shape
+    height, width = (min(side, _MAX_FEATURE_SIDE) for side in sides)
+    # Noise grows with the number of weights, so a large image must not widen the first linear layer.
+    pool = [nn.AdaptiveAvgPool2d((height, width))] if [height, width] != sides else []
+    head = [nn.Flatten(), nn.Linear(channels * height * width, hidden), activation, nn.Linear(hidden, num_classes)]
+    return Classifier(Rescale(), *features, *pool, *head)
