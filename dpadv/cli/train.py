@@ -1,0 +1,91 @@
+"""`dpadv train`."""
+
+import os
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option, echo
+
+from dpadv.data import load_data, locate
+
+
+def train(
+    out: Annotated[Path, Option(help="The run's folder.")],
+    data: Annotated[
+        str, Option(help="digits, mnist, fashion-mnist, cifar10, an .npz file or an image folder.")
+    ] = "digits",
+    strategy: Annotated[str | None, Option(help="none, adv, dp or dp-adv.  [default: dp-adv]")] = None,
+    recipe: Annotated[str, Option(help="fast, paper, large-batch, or a TOML file (see `dpadv recipe`).")] = "fast",
+    epochs: Annotated[int | None, Option(help="Instead of the recipe's.")] = None,
+    batch_size: Annotated[int | None, Option(help="Expected batch size, instead of the recipe's.")] = None,
+    epsilon: Annotated[float | None, Option(help="The privacy budget ε, instead of the recipe's.")] = None,
+    delta: Annotated[float | None, Option(help="δ, instead of the recipe's. Keep it below 1 / records.")] = None,
+    model: Annotated[str | None, Option(help="A built-in or torchvision model, or package.module:factory.")] = None,
+    weights: Annotated[str | None, Option(help="A safetensors file of public starting weights.")] = None,
+    batch_norm: Annotated[str | None, Option(help="frozen or group, for a model with BatchNorm.")] = None,
+    image_size: Annotated[int | None, Option(help="Resize an image folder's pictures to this side.")] = None,
+    seed: Annotated[int | None, Option(help="Makes the run repeatable. Privacy then needs it to be secret.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the folder's checkpoint.")] = False,
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")] = None,
+) -> None:
+    """Train a classifier, and say what its privacy guarantee is."""
+    from dpadv.training.files import RunFolder
+    from dpadv.training.recipe import Recipe
+
+    source = locate(data)
+    given = {"strategy": strategy, "epochs": epochs, "batch_size": batch_size, "epsilon": epsilon, "delta": delta}
+    given |= {"model": model, "weights": weights, "batch_norm": batch_norm}
+    chosen = Recipe.load(recipe, source, **{key: value for key, value in given.items() if value is not None})
+    if not chosen.private and (epsilon is not None or delta is not None):
+        raise ValueError(f"strategy {chosen.strategy} gives no privacy, whatever ε and δ are: use dp or dp-adv")
+    leads = os.environ.get("RANK", "0") == "0"
+    if "WORLD_SIZE" not in os.environ:  # under torchrun the trainer checks, so that all ranks stop together
+        RunFolder(out.expanduser()).check_available(resume)
+
+    from dpadv.models import names_code
+    from dpadv.training.trainer import Trainer
+
+    if names_code(chosen.model):
+        sys.path.append(os.getcwd())  # an installed script, unlike `python -m`, does not look here
+    with _process_group(device):
+        loaded = load_data(source, image_size=image_size)
+        figures = Trainer(chosen, loaded, out=out, seed=seed, resume=resume, device=device, progress=True).fit().figures
+    if leads:
+        _report(figures, out)
+
+
+@contextmanager
+def _process_group(device: str | None) -> Iterator[None]:
+    """Join the other processes, if torchrun started this one."""
+    import torch
+    import torch.distributed as dist
+
+    from dpadv.training.hardware import pick_device
+
+    if "WORLD_SIZE" not in os.environ:
+        yield
+        return
+    on_gpu = pick_device(device).type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(pick_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}"))
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _report(figures: dict[str, Any], out: Path) -> None:
+    attack = figures["recipe"]["attack"]
+    echo(f"test accuracy    {figures['test_accuracy']:.2%}")
+    echo(
+        f"robust accuracy  {figures['robust_accuracy']:.2%}  "
+        f"(PGD, {attack['steps']} steps, {attack['norm']} radius {attack['radius']:.3g})"
+    )
+    for paragraph in figures["privacy_statement"]:
+        echo("\n" + textwrap.fill(paragraph, 100))
+    echo(f"\nSaved in {str(out)!r}.")

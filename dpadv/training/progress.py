@@ -1,0 +1,61 @@
+"""The progress bar. It counts expected batch sizes, because the realised ones are private."""
+
+import math
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from dpadv.training.plan import Plan
+
+_EPSILON_SECONDS = 20  # the accountant takes about 0.1 s, so it is asked ahead and seldom
+
+
+class ProgressBar:
+    """A bar in a terminal, and one line an epoch in a log. Both go to stderr."""
+
+    def __init__(self, plan: Plan, first_step: int, epsilon_after: Callable[[int], float] | None, shown: bool) -> None:
+        self._plan, self._first_step, self._epsilon_after, self._shown = plan, first_step, epsilon_after, shown
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=not shown)
+        columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+        live = shown and self._console.is_terminal
+        self._bar = Progress(*columns, console=self._console, refresh_per_second=2, disable=not live)
+        self._task = self._bar.add_task("starting", total=plan.steps, completed=first_step)
+        self._started = time.monotonic()
+        self._epsilon, self._epsilon_step = 0.0, first_step
+
+    def __enter__(self) -> "ProgressBar":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def show(self, steps_done: int) -> None:
+        plan = self._plan
+        if not self._shown or (self._bar.disable and steps_done % plan.steps_per_epoch):
+            return
+        rate = (steps_done - self._first_step) / max(1e-9, time.monotonic() - self._started)  # steps a second
+        parts = [f"epoch {math.ceil(steps_done / plan.steps_per_epoch)}/{plan.recipe.epochs}"]
+        if self._epsilon_after is not None:
+            if steps_done > self._epsilon_step:
+                self._epsilon_step = min(plan.steps, steps_done + int(rate * _EPSILON_SECONDS))
+                self._epsilon = self._epsilon_after(self._epsilon_step)
+            parts.append(f"ε spent ≤ {rounded_up(self._epsilon)}")
+        parts.append(f"{rate * plan.batch_size:,.0f} examples/s")
+        parts.append(f"{timedelta(seconds=round((plan.steps - steps_done) / rate))} left")
+        if self._bar.disable:
+            self.say("  ".join(parts))
+        else:
+            self._bar.update(self._task, completed=steps_done, description="  ".join(parts))
+
+
+def rounded_up(epsilon: float) -> str:
+    """Three decimals, never below the true value."""
+    return f"{math.ceil(round(epsilon * 1000, 6)) / 1000:g}"

@@ -1,0 +1,124 @@
+"""Reading a finished run."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from dpadv.data import Data, load_data
+from dpadv.models import BUILT_IN, names_code
+from dpadv.privacy.randomness import secret_rng
+from dpadv.training.checkpoint import load_checkpoint
+from dpadv.training.evaluation import PUBLIC_KEY
+from dpadv.training.files import RunFolder, check_format_version
+from dpadv.training.preparation import architecture, lay_out
+from dpadv.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The model's outputs after one epoch, on records that are the same for every epoch. Confidential."""
+
+    epoch: int  # counts from 1
+    train_logits: Tensor
+    train_labels: Tensor
+    test_logits: Tensor
+    test_labels: Tensor
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    recipe: Recipe
+    figures: dict[str, Any]  # run.json
+
+    def load_model(self, *, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:
+        """See `dpadv.load_model`."""
+        if model is None and names_code(self.recipe.model) and not trust_code:
+            raise ValueError(
+                f"{self.folder.figures} names the code {self.recipe.model!r}, and importing that would run it: "
+                "pass trust_code=True (--trust-code) if you trust it, or build the model yourself and pass `model=`"
+            )
+        with torch.random.fork_rng(devices=[]):
+            loaded = architecture(self.recipe, tuple(self.figures["shape"]), len(self.figures["classes"]), model)
+        try:
+            loaded.load_state_dict(_read_tensors(self.folder.weights))
+        except RuntimeError as error:
+            raise ValueError(f"{self.folder.weights} does not fit the model: {error}") from error
+        if model is None and self.recipe.model in BUILT_IN:
+            lay_out(loaded, torch.channels_last)
+        return loaded.eval()
+
+    @property
+    def source(self) -> str | None:
+        """The name or path that the data came from; None for tensors and Datasets."""
+        return self._origin()["source"]
+
+    def load_data(self, source: Data | str | Path | None = None) -> Data:
+        """The data that the run trained on, from `source` if it has moved. Any other data is refused."""
+        source = source or self.source
+        if source is None:
+            raise ValueError(f"{self.folder.root} was trained on data passed in from Python: pass the same data again")
+        data = source if isinstance(source, Data) else load_data(source, image_size=self._origin()["image_size"])
+        if data_digest(data) != load_checkpoint(self.folder.checkpoint).identity.data:
+            raise ValueError(
+                f"{data.source or 'this'} is not the data that {self.folder.root} was trained on: give that"
+            )
+        return data
+
+    def probes(self) -> list[Probe]:
+        epochs = range(1, self.recipe.epochs + 1)
+        return [Probe(epoch, **_read_tensors(self.folder.probe(epoch))) for epoch in epochs]
+
+    def _origin(self) -> dict[str, Any]:
+        if not self.folder.source.exists():
+            raise ValueError(f"{self.folder.source} is missing: this needs the run's confidential/ folder")
+        return _read_json(self.folder.source)
+
+
+def open_run(directory: str | Path) -> Run:
+    folder = RunFolder(Path(directory).expanduser())
+    if not folder.figures.exists():
+        remedy = "finish it with --resume" if folder.checkpoint.exists() else "give a folder that `dpadv train` wrote"
+        raise ValueError(f"{folder.root} holds no finished run: {remedy}")
+    figures = _read_json(folder.figures)
+    check_format_version(figures.get("format_version"), folder.figures)
+    if missing := {"recipe", "shape", "classes"} - set(figures):
+        raise ValueError(f"{folder.figures} is damaged: it lacks {', '.join(sorted(missing))}")
+    try:
+        return Run(folder, Recipe(**figures["recipe"]), figures)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{folder.figures}: {error}") from error
+
+
+def load_model(directory: str | Path, *, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:
+    """A run's trained model, on the CPU and in eval mode. It takes N x C x H x W in [0, 1].
+
+    Only run.json and model.safetensors are read. If they name a `package.module:factory`, it is imported
+    only with `trust_code=True`. Given a `model`, the weights are loaded into that instead.
+    """
+    return open_run(directory).load_model(model=model, trust_code=trust_code)
+
+
+def data_digest(data: Data) -> str:
+    with secret_rng(PUBLIC_KEY, torch.device("cpu")):  # a Dataset's random transforms must hash alike each time
+        return data.digest()
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged ({error}): restore a copy") from error
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"{path} is missing or damaged ({error}): restore a copy") from error

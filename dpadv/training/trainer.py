@@ -1,0 +1,287 @@
+"""`Trainer`: one run from a recipe and data to a released model, surviving crashes on the way."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from dpadv.data import NAMED_SETS, Data, load_data
+from dpadv.privacy.accounting import calibrate_noise, compute_epsilon
+from dpadv.privacy.clipping import Clipping
+from dpadv.privacy.mechanism import Mechanism
+from dpadv.privacy.randomized_response import randomized_response
+from dpadv.privacy.randomness import Secrets, secret_rng
+from dpadv.training.algorithm import dp_adv
+from dpadv.training.baseline import without_privacy
+from dpadv.training.checkpoint import Checkpoint, Identity, digest, load_checkpoint, on_host, save_checkpoint
+from dpadv.training.evaluation import PUBLIC_KEY, Evaluator
+from dpadv.training.feed import Feed
+from dpadv.training.files import FORMAT_VERSION, RunFolder, folder_lock, write_atomically, write_json
+from dpadv.training.hardware import BatchTooLarge, halved, kept_on, physical_batch_size, pick_device
+from dpadv.training.plan import make_plan
+from dpadv.training.preparation import architecture, choose_memory_format, prepare_for_training, training_mode
+from dpadv.training.progress import ProgressBar
+from dpadv.training.ranks import Ranks
+from dpadv.training.recipe import CUSTOM_MODEL, Recipe
+from dpadv.training.runs import data_digest, open_run
+from dpadv.training.signals import held_signals
+from dpadv.training.state import TrainingState
+from dpadv.training.statement import privacy_statement
+
+
+class Result(NamedTuple):
+    model: nn.Module  # in eval mode, on the training device
+    figures: dict[str, Any]  # what run.json holds
+
+
+class Trainer:
+    """Checks its arguments when made; `fit()` does the work.
+
+    `data` is a `Data`, a name or path, or a (train, test) pair of Datasets or of (images, labels).
+    A given `model` is trained in place. Without `out` nothing is written. Only a `seed` makes the run
+    repeatable, and privacy then rests on its secrecy. Under torch.distributed, every rank makes the same calls.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        data: Data | str | Path | tuple[Any, Any],
+        *,
+        model: nn.Module | None = None,
+        out: str | Path | None = None,
+        seed: int | None = None,
+        resume: bool = False,
+        device: torch.device | str | None = None,
+        progress: bool = False,
+        physical_batch: int | None = None,
+        checkpoint_seconds: float = 30.0,
+    ) -> None:
+        if resume and out is None:
+            raise ValueError("resume needs the folder of the run: pass `out`")
+        if physical_batch is not None and physical_batch < 1:
+            raise ValueError(f"physical_batch is {physical_batch}, but should be at least 1")
+        self.device = pick_device(device)
+        self.data = _as_data(data)
+        self.plan = make_plan(recipe if model is None else recipe.replace(model=CUSTOM_MODEL), len(self.data.train))
+        self.recipe = self.plan.recipe
+        self._folder = None if out is None else RunFolder(Path(out).expanduser())
+        self._seed, self._resume, self._progress, self._checkpoint_seconds = seed, resume, progress, checkpoint_seconds
+        self._started = False
+
+        # The released weights still resemble the first ones. Were those drawn from a private run's seed,
+        # anyone could test guesses of the seed against them.
+        public_start = seed is not None and (self.recipe.private or self.recipe.label_epsilon is not None)
+        with secret_rng(PUBLIC_KEY if public_start else Secrets(seed).key("initial weights"), self.device):
+            self.model = architecture(self.recipe, self.data.shape, len(self.data.classes), model)
+            prepare_for_training(self.model, self.recipe)
+            blank = torch.zeros(2, *self.data.shape, device=self.device)
+            self._memory_format = choose_memory_format(self.model.to(self.device), blank, len(self.data.classes))
+            self._physical_batch = physical_batch or physical_batch_size(self.model, blank, self.recipe.multiplicity)
+
+    def fit(self) -> Result:
+        if self._started:
+            raise RuntimeError("this Trainer has run, and running again would spend more privacy: make a new one")
+        self._started = True
+        self._ranks = Ranks()
+        self._state = TrainingState(self.model, self.plan)
+        with ExitStack() as held:
+            self._begin(held)
+            folder = self._folder
+            finished = self._ranks.from_leader(
+                lambda: open_run(folder.root).figures if folder and folder.figures.exists() else None
+            )
+            figures = finished or self._train_and_release()
+        self.model.load_state_dict(self._state.released_model().state_dict())
+        self.model.zero_grad()
+        return Result(self.model.eval(), figures)
+
+    def _begin(self, held: ExitStack) -> None:
+        """Bring every rank to the same state and keys: rank 0's checkpoint, or its fresh start."""
+        identified = self._folder is not None or self._seed is not None or self._ranks.size > 1
+        layers = [f"{type(module).__qualname__}({module.extra_repr()})" for module in self.model.modules()]
+        shapes = [(name, tuple(p.shape), p.requires_grad) for name, p in self.model.named_parameters()]
+        identity = Identity(
+            recipe=self.recipe.model_dump(mode="json"),
+            data=data_digest(self.data) if identified else "",
+            architecture=digest({}, re.sub(r"0x[0-9a-f]+", "", f"{layers}{shapes}")),
+            seed_check=None if self._seed is None else Secrets(self._seed).key("seed check")[0],
+        )
+        if any(other != identity for other in self._ranks.gather(identity)):
+            raise ValueError("the ranks differ in recipe, data, model or seed: give each the same, and all of the data")
+        self._start = start = self._ranks.from_leader(lambda: self._open(identity, held))
+        self._state.restore(start.tensors, start.steps_done)
+
+        # Without a seed, 256 bits from the operating system stand in for one. They are never stored,
+        # so a resumed run shares no key with what went before.
+        seed = self._ranks.from_leader(
+            lambda: int.from_bytes(Secrets().key("run")) if self._seed is None else self._seed
+        )
+        context = self.recipe.model_dump_json(), identity.architecture, start.starting_weights, identity.data
+        self._secrets = Secrets(seed, *context)
+        self._labels = {name: tensor for name, tensor in start.tensors.items() if name == "labels"}
+        self._start = replace(start, tensors={})
+        if self.recipe.label_epsilon is not None and not self._labels:
+            self._labels["labels"] = randomized_response(
+                self.data.train.labels,
+                epsilon=self.recipe.label_epsilon,
+                categories=len(self.data.classes),
+                key=self._secrets.key("labels"),
+            )
+
+    def _open(self, identity: Identity, held: ExitStack) -> Checkpoint:
+        if folder := self._folder:
+            folder.check_available(self._resume)
+        fresh = None if folder and folder.checkpoint.exists() else self._fresh_start(identity)
+        if folder:
+            folder.confidential.mkdir(mode=0o700, parents=True, exist_ok=True)
+            held.enter_context(folder_lock(folder.confidential))
+            folder.check_available(self._resume)  # another process may have got here first
+            if folder.checkpoint.exists():
+                checkpoint = load_checkpoint(folder.checkpoint)
+                checkpoint.identity.check_resumed_as(identity, folder.root)
+                return checkpoint
+        return fresh or self._fresh_start(identity)
+
+    def _fresh_start(self, identity: Identity) -> Checkpoint:
+        plan, noise_multiplier = self.plan, None
+        if self.recipe.private:
+            noise_multiplier = calibrate_noise(
+                epsilon=self.recipe.epsilon, delta=plan.delta, sample_rate=plan.sample_rate, steps=plan.steps
+            )
+        tensors = on_host(self._state.tensors())
+        return Checkpoint(identity, digest(tensors), noise_multiplier, 0, tensors)
+
+    def _train_and_release(self) -> dict[str, Any]:
+        ranks, state, folder = self._ranks, self._state, self._folder
+        data = replace(
+            self.data, train=kept_on(self.data.train, self.device), test=kept_on(self.data.test, self.device)
+        )
+        size = ranks.from_leader(lambda: self._physical_batch)
+        feed = Feed(replace(data.train, **self._labels), self._secrets, ranks, self.device, self._memory_format, size)
+        evaluator = Evaluator(self.device, self._memory_format, size * self.recipe.multiplicity)
+        epsilon_after = self._epsilon_after if self.recipe.private else None
+        with ProgressBar(self.plan, state.steps_done, epsilon_after, self._progress and ranks.leads) as bar:
+            self._train(feed, evaluator, data, bar)
+        bar.say(f"evaluating on {len(data.test):,} test images")
+        model = state.released_model()
+        figures = self._figures(
+            evaluator.accuracy(model, data.test, None, ranks),
+            evaluator.accuracy(model, data.test, self.recipe.attack.build(), ranks),
+        )
+        if folder:
+            ranks.from_leader(lambda: write_atomically(folder.weights, save(on_host(model.state_dict()))))
+            ranks.from_leader(lambda: write_json(folder.figures, figures))
+        return figures
+
+    def _train(self, feed: Feed, evaluator: Evaluator, data: Data, bar: ProgressBar) -> None:
+        ranks, state, folder = self._ranks, self._state, self._folder
+        if folder:
+            origin = {"source": data.source, "image_size": data.image_size}
+            ranks.from_leader(lambda: write_json(folder.source, origin))
+        saved_at = self._save()
+        training_mode(self.model, self.recipe)
+        with held_signals(folder is not None) as signals:
+            for _ in self._steps(feed):
+                state.finish_step()
+                epoch, remainder = divmod(state.steps_done, self.plan.steps_per_epoch)
+                if remainder == 0:
+                    self._end_epoch(epoch, evaluator, data)
+                bar.show(state.steps_done)
+                heard, due = zip(
+                    *ranks.gather((signals[:1], time.monotonic() - saved_at >= self._checkpoint_seconds)), strict=True
+                )
+                if any(heard) or due[0] or state.steps_done == self.plan.steps:
+                    saved_at = self._save()
+                if any(heard):
+                    signals += max(heard)
+                    break
+
+    def _steps(self, feed: Feed) -> Iterator[int]:
+        """The steps that remain. One that runs out of memory is redone on the same sample, in smaller pieces."""
+        state, mechanism = self._state, None
+        if self._start.noise_multiplier is not None:
+            mechanism = Mechanism(
+                state.optimizer,
+                noise_multiplier=self._start.noise_multiplier,
+                clipping=Clipping(self.recipe.max_grad_norm, automatic=self.recipe.clipping == "automatic"),
+                expected_batch_size=self.plan.batch_size,
+            )
+        while steps := range(state.steps_done, self.plan.steps):
+            try:
+                if mechanism is None:
+                    yield from without_privacy(self.model, state.optimizer, feed, self.plan, self._secrets, steps)
+                else:
+                    yield from dp_adv(self.model, mechanism, feed, self.plan, self._secrets, steps)
+            except BatchTooLarge:
+                feed.size = halved(feed.size)
+                if mechanism is not None:
+                    mechanism.discard()
+
+    def _end_epoch(self, epoch: int, evaluator: Evaluator, data: Data) -> None:
+        if not all(param.isfinite().all() for param in self.model.parameters()):
+            raise ValueError(f"training diverged in epoch {epoch}, and the weights are not finite: lower learning_rate")
+        if folder := self._folder:
+            model = self._state.released_model()
+            self._ranks.from_leader(
+                lambda: write_atomically(folder.probe(epoch), save(on_host(evaluator.probe(model, data))))
+            )
+            training_mode(self.model, self.recipe)
+
+    def _save(self) -> float:
+        """Write a checkpoint, and return the time."""
+        if folder := self._folder:
+            tensors: dict[str, Tensor] = {**self._state.tensors(), **self._labels}
+            checkpoint = replace(self._start, steps_done=self._state.steps_done, tensors=tensors)
+            self._ranks.from_leader(lambda: save_checkpoint(folder.checkpoint, checkpoint))
+        return time.monotonic()
+
+    def _epsilon_after(self, steps: int) -> float:
+        assert self._start.noise_multiplier is not None
+        return compute_epsilon(
+            noise_multiplier=self._start.noise_multiplier,
+            sample_rate=self.plan.sample_rate,
+            steps=steps,
+            delta=self.plan.delta,
+        )
+
+    def _figures(self, test_accuracy: float, robust_accuracy: float) -> dict[str, Any]:
+        """run.json: public values, and functions of the released weights and the test set."""
+        plan, data, private = self.plan, self.data, self.recipe.private
+        figures = {
+            "format_version": FORMAT_VERSION,
+            "strategy": self.recipe.strategy,
+            "epsilon": self._epsilon_after(plan.steps) if private else None,
+            "delta": plan.delta if private else None,
+            "noise_multiplier": self._start.noise_multiplier,
+            "sample_rate": plan.sample_rate if private else None,
+            "steps": plan.steps,
+            "test_accuracy": test_accuracy,
+            "robust_accuracy": robust_accuracy,
+            "seeded": self._seed is not None,
+            "data": data.source if data.source in NAMED_SETS else None,
+            "num_records": plan.num_records,
+            "shape": list(data.shape),
+            "classes": list(data.classes),
+            "recipe": self._start.identity.recipe,
+        }
+        return {**figures, "privacy_statement": privacy_statement(figures)}
+
+
+def _as_data(data: Data | str | Path | tuple[Any, Any]) -> Data:
+    if isinstance(data, Data):
+        return data
+    if isinstance(data, str | Path):
+        return load_data(data)
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise ValueError("data must be a Data, a name, a path, or (train, test): accuracy needs a public test set")
+    train, test = data
+    if isinstance(train, tuple) and isinstance(test, tuple) and len(train) == len(test) == 2:
+        return Data.from_tensors(train[0], train[1], test[0], test[1])
+    return Data.from_datasets(train, test)
