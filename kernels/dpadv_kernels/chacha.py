@@ -8,14 +8,23 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from torch import Tensor
+
+from dpadv_kernels.backend import Kernel, Value, cdiv, uses_triton
+
+if TYPE_CHECKING:
+    import triton.language as tl
 
 COUNTER = 8
 BLOCK_WORDS = 16
+RUN_BLOCKS = 128  # One block for each thread of a program.
+RUN_WORDS = RUN_BLOCKS * BLOCK_WORDS
+_ZEROS = memoryview(bytes(1 << 18))
 
 
 def stream_state(key: bytes, device: torch.device | str) -> Tensor:
@@ -36,10 +45,13 @@ def uniform(shape: Sequence[int], state: Tensor) -> Tensor:
     """Draw fp32 values in [0, 1), each the top 24 bits of one word of the stream."""
     check_state(state)
     out = torch.empty(tuple(shape), dtype=torch.float32, device=state.device)
-    words = np.empty(out.numel(), dtype="<u4")
-    host_lane(state, 0).update_into(bytes(words.nbytes), words.view(np.uint8).data)
-    out.view(-1).copy_(torch.from_numpy((words >> 8).view(np.int32))).mul_(2.0**-24)
-    advance(state, -(-out.numel() // BLOCK_WORDS))
+    if uses_triton(state):
+        _uniform_kernel.launch(cdiv(out.numel(), RUN_WORDS), out, state, out.numel())
+    else:
+        words = np.empty(out.numel(), dtype="<u4")
+        host_lane(state.tolist(), 0, 0, words)
+        out.view(-1).copy_(torch.from_numpy((words >> 8).view(np.int32))).mul_(2.0**-24)
+    advance(state, cdiv(out.numel(), BLOCK_WORDS))
     return out
 
 
@@ -57,8 +69,73 @@ def _check_key(key: bytes) -> None:
         raise ValueError(f"A ChaCha20 key has 32 bytes; got {len(key)}.")
 
 
-def host_lane(state: Tensor, lane: int) -> CipherContext:
-    """Return a cipher that turns zeros into one lane of the stream, from the state's position on."""
-    *key, counter, first, second = state.tolist()
-    position = struct.pack("<qII", counter, first ^ lane, second)
-    return Cipher(algorithms.ChaCha20(struct.pack("<8I", *key), position), mode=None).encryptor()
+def host_lane(state: Sequence[int], lane: int, skip: int, out: np.ndarray) -> None:
+    """Fill uint32 `out` from one lane of the stream, starting `skip` blocks after the state's position."""
+    *key, counter, first, second = state
+    counter += skip
+    rest = out.view(np.uint8).data
+    while rest:
+        # cryptography stops where the counter's low word would carry.
+        count = min(len(rest), 4 * BLOCK_WORDS * (2**32 - counter % 2**32), len(_ZEROS))
+        cipher = algorithms.ChaCha20(struct.pack("<8I", *key), struct.pack("<qII", counter, first ^ lane, second))
+        Cipher(cipher, mode=None).encryptor().update_into(_ZEROS[:count], rest[:count])
+        rest, counter = rest[count:], counter + count // (4 * BLOCK_WORDS)
+
+
+@Kernel
+def _uniform_kernel(out: Value, state: Value, count: Value) -> None:
+    i = tl.program_id(0).to(tl.int64) * RUN_WORDS + tl.arange(0, RUN_WORDS)
+    words = device_lane(state, 0, tl.program_id(0))
+    tl.store(out + i, (words >> 8).to(tl.float32) * 2.0**-24, i < count)
+
+
+@Kernel
+def device_lane(state: Value, lane: Value, run: Value) -> Value:
+    """Return the `run`-th RUN_WORDS words of one lane, counting from the state's position."""
+    counter = tl.load(state + COUNTER) + run.to(tl.int64) * RUN_BLOCKS + tl.arange(0, RUN_BLOCKS)
+    zero = tl.zeros((RUN_BLOCKS,), tl.uint32)
+    start = (zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574)
+    for i in tl.static_range(8):
+        start += (zero + tl.load(state + i).to(tl.uint32),)
+    start += (counter.to(tl.uint32), (counter >> 32).to(tl.uint32))
+    start += (zero + (tl.load(state + 9) ^ lane).to(tl.uint32), zero + tl.load(state + 10).to(tl.uint32))
+
+    x = start
+    for _ in range(10):
+        x = _double_round(x)
+
+    # Each join adds a faster-changing axis, so pairing halves leaves each block's words in order.
+    words = [x[i] + start[i] for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)]
+    eighths = [tl.join(words[i], words[i + 8]) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+    quarters = [tl.join(eighths[i], eighths[i + 4]) for i in (0, 1, 2, 3)]
+    return tl.reshape(tl.join(tl.join(quarters[0], quarters[2]), tl.join(quarters[1], quarters[3])), (RUN_WORDS,))
+
+
+@Kernel
+def _double_round(x: Value) -> Value:
+    x0, x4, x8, x12 = _quarter_round(x[0], x[4], x[8], x[12])
+    x1, x5, x9, x13 = _quarter_round(x[1], x[5], x[9], x[13])
+    x2, x6, x10, x14 = _quarter_round(x[2], x[6], x[10], x[14])
+    x3, x7, x11, x15 = _quarter_round(x[3], x[7], x[11], x[15])
+    x0, x5, x10, x15 = _quarter_round(x0, x5, x10, x15)
+    x1, x6, x11, x12 = _quarter_round(x1, x6, x11, x12)
+    x2, x7, x8, x13 = _quarter_round(x2, x7, x8, x13)
+    x3, x4, x9, x14 = _quarter_round(x3, x4, x9, x14)
+    return x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11, x12, x13, x14, x15
+
+
+@Kernel
+def _quarter_round(a: Value, b: Value, c: Value, d: Value) -> Value:
+    a, d = _mix(a, b, d, 16)
+    c, b = _mix(c, d, b, 12)
+    a, d = _mix(a, b, d, 8)
+    c, b = _mix(c, d, b, 7)
+    return a, b, c, d
+
+
+@Kernel
+def _mix(total: Value, addend: Value, word: Value, BITS: tl.constexpr) -> Value:
+    """Add, exclusive-or, and rotate left."""
+    total = tl.add(total, addend, sanitize_overflow=False)
+    word ^= total
+    return total, (word << BITS) | (word >> (32 - BITS))

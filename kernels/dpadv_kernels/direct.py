@@ -2,20 +2,46 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
-from dpadv_kernels.allowance import kappa, sq_mass_torch
-from dpadv_kernels.pairs import Pair, Window, as_weights, make_pair, matrix_chunks
+from dpadv_kernels.allowance import add_allowance, kappa, row_norms, sq_mass_torch
+from dpadv_kernels.backend import ENOUGH_PROGRAMS, Kernel, Value, uses_triton
+from dpadv_kernels.dense import dense_sq_norms
+from dpadv_kernels.pairs import (
+    FEW_CHANNELS,
+    Pair,
+    Window,
+    as_weights,
+    gradient_rows,
+    make_pair,
+    matrix_chunks,
+    padded_pixels,
+    patches,
+)
 from dpadv_kernels.precision import full_precision, result_dtype, sum_of_squares
+from dpadv_kernels.tiles import (
+    is_half,
+    load_tile,
+    locate_tile,
+    multiply,
+    operands,
+    product_tiling,
+    tile_addresses,
+)
+
+if TYPE_CHECKING:
+    import triton.language as tl
 
 
 def outer_products(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor:
-    """Return the per-example gradients, [B, *weight shape]; a convolution's are channels-last."""
+    """Return the per-example gradients, [B, *weight shape], with whatever strides were fastest to write."""
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros((pair.batch, *pair.weight_shape), dtype=result_dtype(a, g))
-    return as_weights(_products_torch(pair), pair)
+    return as_weights(_products_triton(pair), pair) if uses_triton(a, g) else _products_torch(pair)
 
 
 def direct_sq_norms(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor:
@@ -23,16 +49,47 @@ def direct_sq_norms(a: Tensor, g: Tensor, window: Window | None = None) -> Tenso
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=result_dtype(a, g))
-    return _sq_norms_torch(pair)
+    return _sq_norms_triton(pair) if uses_triton(a, g) else _sq_norms_torch(pair)
 
 
 def _products_torch(pair: Pair) -> Tensor:
     dtype = result_dtype(pair.a, pair.g)
+    if pair.window and _can_shift(pair):
+        return _shifted_products(pair, pair.window, dtype)
     products = pair.a.new_empty((pair.batch, pair.groups, pair.outputs, pair.inputs), dtype=dtype)
     with full_precision(products.device):
         for examples, a, g in matrix_chunks(pair, dtype):
             torch.bmm(g.mT, a, out=products[examples].flatten(0, 1))
-    return products
+    return as_weights(products.flatten(1, 2), pair)
+
+
+_WORTH_SHIFTING = 1 << 16  # Elements in an example's patches; for fewer, a call for each example costs too much.
+
+
+def _can_shift(pair: Pair) -> bool:
+    return (
+        pair.window is not None
+        and pair.a.device.type == "cpu"
+        and pair.groups == pair.a.shape[1] == pair.window.stride[0] == 1
+        and pair.window.kernel_size[0] > 1
+        and pair.weight_shape[1] >= FEW_CHANNELS
+        and pair.rows * pair.inputs >= _WORTH_SHIFTING
+    )
+
+
+def _shifted_products(pair: Pair, window: Window, dtype: torch.dtype) -> Tensor:
+    """Copy patches along all axes but the first, whose taps are then overlapping views: a third of the copying at 3×3."""
+    taps, gap = window.kernel_size[0], window.dilation[0]
+    strips = patches(padded_pixels(pair.a, window, dtype), window, first_axis=1)[:, 0, 0]
+    buffer, width = strips.new_empty(strips.shape[1:]), pair.inputs // taps
+    shifted = buffer.as_strided((taps, pair.rows, width), (buffer.stride(0) * gap, width, 1))
+    gradients = gradient_rows(pair).to(dtype).mT.expand(-1, taps, -1, -1)
+    products = strips.new_empty((pair.batch, taps, pair.outputs, width))
+    with full_precision(products.device):
+        for strip, g, out in zip(strips, gradients, products, strict=True):
+            buffer.copy_(strip)
+            torch.bmm(g, shifted, out=out)
+    return products.unflatten(3, (*window.kernel_size[1:], -1)).transpose(1, 2).movedim(-1, 2)
 
 
 def _sq_norms_torch(pair: Pair) -> Tensor:
@@ -43,3 +100,70 @@ def _sq_norms_torch(pair: Pair) -> Tensor:
         for examples, a, g in matrix_chunks(pair, dtype, scratch=size):
             sq_norms[examples].add_(sum_of_squares(torch.bmm(g.mT, a).view(-1, pair.groups * size), dtype))
     return sq_norms
+
+
+_ROWS_WORTH_A_PROGRAM = 1024
+
+
+def _splits(pair: Pair, tiles: int) -> int:
+    """Return how many programs share the rows of one tile, when there are too few tiles to fill the device."""
+    return max(1, min(ENOUGH_PROGRAMS // (pair.batch * tiles), pair.rows // _ROWS_WORTH_A_PROGRAM))
+
+
+def _products_triton(pair: Pair) -> Tensor:
+    tiles, constants = product_tiling(pair, pair.rows, is_half(pair))
+    splits = _splits(pair, tiles)
+    parts = pair.a.new_empty((pair.batch, splits, pair.groups * pair.outputs, pair.inputs), dtype=torch.float32)
+    _direct_kernel.launch(
+        pair.batch * splits * tiles,
+        parts,
+        *operands(pair),
+        pair.groups,
+        pair.rows,
+        tiles,
+        splits,
+        KEEP=True,
+        **constants,
+    )
+    return parts.sum(1) if splits > 1 else parts.squeeze(1)
+
+
+def _sq_norms_triton(pair: Pair) -> Tensor:
+    a, g = operands(pair)
+    tiles, constants = product_tiling(pair, pair.rows, is_half(pair))
+    if _splits(pair, tiles) > 1:
+        parts = dense_sq_norms([_products_triton(pair)]).view(pair.batch, 1)
+    else:
+        parts = pair.a.new_empty((pair.batch, tiles), dtype=torch.float32)
+        _direct_kernel.launch(parts.numel(), parts, a, g, pair.groups, pair.rows, tiles, 1, KEEP=False, **constants)
+    return add_allowance(parts, row_norms(pair, a, g))
+
+
+@Kernel
+def _direct_kernel(
+    out: Value,
+    a: Value,
+    g: Value,
+    groups: Value,
+    rows: Value,
+    tiles: Value,
+    splits: Value,
+    KEEP: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> None:
+    """Compute one tile of one example's gradient, and store it or only its squared norm."""
+    part = tl.program_id(0) // tiles
+    example = part // splits
+    group, d, p = locate_tile(a, g, tl.program_id(0) % tiles, BLOCK_D, BLOCK_P)
+    tile = tl.zeros((BLOCK_D, BLOCK_P), tl.float32)
+    for step in range(part % splits, tl.cdiv(rows, BLOCK_T), splits):
+        t = step * BLOCK_T + tl.arange(0, BLOCK_T)
+        inputs = load_tile(a, example, group, t, d, t < rows)
+        tile = multiply(tl.trans(inputs), load_tile(g, example, group, t, p, t < rows), tile)
+    if KEEP:
+        addresses, inside = tile_addresses(out, a, g, part * groups + group, d, p)
+        tl.store(addresses, tile, inside)
+    else:
+        tl.store(out + tl.program_id(0), tl.sum(tl.sum(tile * tile, 1)))

@@ -84,27 +84,34 @@ def as_weights(matrices: Tensor, pair: Pair) -> Tensor:
     return matrices.view(matrices.shape[0], outputs, *kernel, channels).movedim(-1, 2)
 
 
-def patches(images: Tensor, window: Window, dtype: torch.dtype) -> Tensor:
-    """View [B, V, C, *in] as [B, groups, V, *out, *kernel, C / groups], over a padded channels-last copy."""
-    pixels = images.unflatten(2, (window.groups, -1)).movedim(3, -1).transpose(1, 2)  # [B, groups, V, *in, C]
-    size = images.shape[3:]
-    if any(window.padding):
-        padded_size = [n + 2 * pad for n, pad in zip(size, window.padding, strict=True)]
-        padded = images.new_zeros((*pixels.shape[:3], *padded_size, pixels.shape[-1]), dtype=dtype)
-        inside = [slice(pad, pad + n) for n, pad in zip(size, window.padding, strict=True)]
-        padded[..., *inside, :] = pixels
+def padded_pixels(images: Tensor, window: Window, dtype: torch.dtype, planar: bool = False) -> Tensor:
+    """Return [B, V, C, *in] as [B, groups, V, *padded, C / groups], with channels innermost in memory unless planar."""
+    pixels = images.unflatten(2, (window.groups, -1)).movedim(3, -1).transpose(1, 2)
+    if not planar and not any(window.padding):
+        return pixels.to(dtype)
+    outer, size, channels = pixels.shape[:3], images.shape[3:], pixels.shape[-1]
+    padded_size = [n + 2 * pad for n, pad in zip(size, window.padding, strict=True)]
+    if planar:
+        padded = images.new_zeros((*outer, channels, *padded_size), dtype=dtype).movedim(3, -1)
     else:
-        padded = pixels.to(dtype)
-    strides = padded.stride()
-    return padded.as_strided(
-        (*padded.shape[:3], *window.output_size(size), *window.kernel_size, padded.shape[-1]),
-        (
-            *strides[:3],
-            *(s * step for s, step in zip(strides[3:-1], window.stride, strict=True)),
-            *(s * gap for s, gap in zip(strides[3:-1], window.dilation, strict=True)),
-            strides[-1],
-        ),
-    )
+        padded = images.new_zeros((*outer, *padded_size, channels), dtype=dtype)
+    inside = [slice(pad, pad + n) for n, pad in zip(size, window.padding, strict=True)]
+    padded[..., *inside, :] = pixels
+    return padded
+
+
+def slide(padded: Tensor, window: Window, axis: int) -> Tensor:
+    """View one spatial axis of `padded_pixels` as output positions, with the kernel's taps as a new last dimension."""
+    gap = window.dilation[axis]
+    return padded.unfold(3 + axis, gap * (window.kernel_size[axis] - 1) + 1, window.stride[axis])[..., ::gap]
+
+
+def patches(padded: Tensor, window: Window, first_axis: int = 0) -> Tensor:
+    """View `padded_pixels` as [B, groups, V, *out, *kernel, C / groups]; axes before the first are left as they are."""
+    rank = len(window.kernel_size)
+    for axis in range(first_axis, rank):
+        padded = slide(padded, window, axis)
+    return padded.movedim(3 + rank, -1)
 
 
 def gradient_rows(pair: Pair) -> Tensor:
@@ -113,8 +120,9 @@ def gradient_rows(pair: Pair) -> Tensor:
     return g.reshape(pair.batch, pair.groups, pair.rows, pair.outputs)
 
 
-_CHUNK_BYTES = {"cpu": 1 << 20}
+_CPU_CHUNK_BYTES = 1 << 21
 _ACCELERATOR_CHUNK_BYTES = 1 << 28
+FEW_CHANNELS = 8  # Below this, patches are copied along the image's rows: channels give runs that are too short.
 
 
 def matrix_chunks(pair: Pair, dtype: torch.dtype, scratch: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -124,15 +132,23 @@ def matrix_chunks(pair: Pair, dtype: torch.dtype, scratch: int = 0) -> Iterator[
     valid until the next one is drawn.
     """
     example_bytes = pair.groups * (pair.rows * pair.inputs + scratch) * dtype.itemsize
-    fitting = _CHUNK_BYTES.get(pair.a.device.type, _ACCELERATOR_CHUNK_BYTES) // example_bytes
-    # A batched product gives each thread whole matrices.
-    size = min(pair.batch, max(fitting, 1) * torch.get_num_threads())
-    a = patches(pair.a, pair.window, dtype) if pair.window else pair.a
-    g = gradient_rows(pair)
-    buffer = a.new_empty((size, *a.shape[1:]), dtype=dtype) if pair.window or a.dtype != dtype else None
+    if pair.a.device.type == "cpu":
+        # A batched product gives each thread whole matrices.
+        size = min(pair.batch, max(_CPU_CHUNK_BYTES // example_bytes, 1) * torch.get_num_threads())
+    else:
+        size = min(pair.batch, max(_ACCELERATOR_CHUNK_BYTES // example_bytes, 1))
+    a, g = pair.a, gradient_rows(pair)
+    if pair.window:
+        planar = pair.weight_shape[1] < FEW_CHANNELS
+        a = patches(padded_pixels(a, pair.window, dtype, planar), pair.window)
+        shape = (size * pair.groups, pair.rows, pair.inputs)
+        buffer = a.new_empty((shape[0], pair.inputs, pair.rows)).mT if planar else a.new_empty(shape)
     for start in range(0, pair.batch, size):
         examples = slice(start, start + size)
-        chunk = a[examples]
-        if buffer is not None:
-            chunk = buffer[: len(chunk)].copy_(chunk)
-        yield examples, chunk.view(-1, pair.rows, pair.inputs), g[examples].flatten(0, 1).to(dtype)
+        source = a[examples]
+        if pair.window:
+            chunk = buffer[: len(source) * pair.groups]
+            chunk.view(source.shape).copy_(source)
+        else:
+            chunk = source.to(dtype)
+        yield examples, chunk, g[examples].flatten(0, 1).to(dtype)

@@ -1,0 +1,118 @@
+"""Runs and compiles Triton kernels without a GPU. Every private Triton name that the tests use is here."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from dpadv_kernels.backend import Kernel
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+
+
+def backend_override(name):
+    return mock.patch.dict(os.environ, DPADV_BACKEND=name)
+
+
+@contextmanager
+def interpreter():
+    """Send every op to its Triton kernel, interpreted on the CPU. Yields the names of the kernels launched so far.
+
+    TRITON_INTERPRET=1 must be set before Triton is imported, and then holds for the whole process. This can be
+    entered at any time, and leaves nothing behind.
+    """
+    pytest.importorskip("triton")
+    import triton.language as tl
+    from triton.runtime import JITFunction
+    from triton.runtime import interpreter as internals
+
+    launched, launch, functions = [], Kernel.launch, {}
+
+    def record(kernel, *args, **constants):
+        launched.append(kernel._function.__name__)
+        launch(kernel, *args, **constants)
+
+    def call(jitted, *args, **kwargs):
+        if jitted.fn not in functions:
+            functions[jitted.fn] = internals.InterpretedFunction(jitted.fn).rewrite()
+        return functions[jitted.fn](*args, **kwargs)
+
+    with ExitStack() as stack:
+        # Patched once here; the interpreter would do it again at every call, which takes most of its time.
+        scope = internals._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
+        stack.callback(scope.restore)
+        # Triton 3.6 calls int() on a one-element array, which numpy 2.4 refuses.
+        scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
+        for context in (
+            mock.patch.object(internals, "_patch_lang", lambda _: SimpleNamespace(restore=lambda: None)),
+            mock.patch.object(JITFunction, "__call__", call),
+            mock.patch.object(Kernel, "launch", record),
+            mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+            backend_override("triton"),
+            np.errstate(all="ignore"),
+        ):
+            stack.enter_context(context)
+        yield launched
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    hash: str
+    shared_bytes: int
+    stack_bytes: int
+    registers: int
+    ptx: str
+    cubin: bytes
+
+    def sass(self):
+        return _cuobjdump(self.cubin, "-sass")
+
+
+def _cuobjdump(cubin, option):
+    import triton
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, option, path], text=True, stderr=subprocess.PIPE
+        )
+
+
+@contextmanager
+def compiler(capability):
+    """Compile every launch for a GPU of this capability (80, 90) and run none. Yields the binaries so far."""
+    pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    binaries = []
+
+    def compile_only(kernel, programs, *args, **constants):
+        compiled = kernel._jit(False).warmup(*args, grid=(programs,), **constants)
+        cubin = compiled.asm["cubin"]
+        registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(cubin, "-res-usage")).groups()
+        shared, ptx = compiled.metadata.shared, compiled.asm["ptx"]
+        binaries.append(Binary(compiled.name, compiled.hash, shared, int(stack), int(registers), ptx, cubin))
+
+    stub = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # Triton keeps its binaries by device.
+        get_current_stream=lambda _: 0,
+    )
+    with (
+        mock.patch.object(driver, "_active", stub),
+        mock.patch.object(Kernel, "launch", compile_only),
+        backend_override("triton"),
+    ):
+        yield binaries
