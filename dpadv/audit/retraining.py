@@ -1,0 +1,67 @@
+"""Training a run's recipe again on other records: reference models and the canary run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpadv.audit.cache import fingerprint
+from dpadv.data import Data, Split
+from dpadv.privacy.randomness import Secrets, secret_rng
+from dpadv.training import Recipe, Trainer
+
+
+@dataclass(frozen=True)
+class Retrainer:
+    """Each training is an ordinary run in a folder of its own, so it resumes from its last checkpoint."""
+
+    recipe: Recipe
+    data: Data
+    folder: Path
+    scope: str  # identifies the audited model and its data
+    device: torch.device
+    build_model: Callable[[], nn.Module] | None
+    progress: bool
+
+    def reference(self, train_rows: np.ndarray, test_rows: np.ndarray) -> nn.Module:
+        own, added = (
+            self.data.train.subset(torch.from_numpy(train_rows)),
+            self.data.test.subset(torch.from_numpy(test_rows)),
+        )
+        return self._train("reference", joined(own, added), train_rows.tobytes(), test_rows.tobytes())[0]
+
+    def with_canaries(self, test_rows: np.ndarray, labels: torch.Tensor) -> tuple[nn.Module, float | None]:
+        canaries = replace(self.data.test.subset(torch.from_numpy(test_rows)), labels=labels)
+        return self._train("canaries", joined(self.data.train, canaries), test_rows.tobytes(), labels.tolist())
+
+    def _train(self, kind: str, train: Split, *facts: object) -> tuple[nn.Module, float | None]:
+        name = fingerprint(self.scope, kind, *facts)
+        # These models never leave confidential/, so they can be seeded: a resumed audit then ends as an unbroken one.
+        seed = int(name, 16)
+        with secret_rng(Secrets(seed).key("model"), self.device):
+            model = self.build_model() if self.build_model else None
+        # Nobody reads such a model's test accuracy, and attacking the whole test set for it would take minutes.
+        data = Data(train, self.data.test.subset(slice(1)), self.data.classes)
+        out = self.folder / f"{kind}-{name}"
+        trained, figures = Trainer(
+            self.recipe, data, model=model, out=out, seed=seed, resume=True, device=self.device, progress=self.progress
+        ).fit()
+        return trained, figures["epsilon"]
+
+
+def joined(first: Split, second: Split) -> Split:
+    """One split after the other. Images that are read on demand stay so."""
+    labels = torch.cat([first.labels, second.labels]).numpy()
+    if first.in_memory and second.in_memory:
+        return Split.of(
+            np.concatenate([part.pixels(slice(None)).numpy(force=True) for part in (first, second)]), labels
+        )
+
+    def read(row: int) -> np.ndarray:
+        part, row = (first, row) if row < len(first) else (second, row - len(first))
+        return part.pixels(slice(row, row + 1))[0].numpy(force=True)
+
+    return Split.of(read, labels)

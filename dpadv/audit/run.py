@@ -1,0 +1,172 @@
+"""The whole audit of a run folder."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpadv import __version__
+from dpadv.audit.cache import Cache, fingerprint
+from dpadv.audit.canaries import CanaryAudit, audit_gradient_canaries, audit_input_canaries, input_canary_count
+from dpadv.audit.classifier import audit_membership
+from dpadv.audit.epochs import audit_epoch
+from dpadv.audit.intervals import CONFIDENCE
+from dpadv.audit.options import DEFAULT_OPTIONS, AuditOptions
+from dpadv.audit.report import audit_page
+from dpadv.audit.report.samples import sample_images
+from dpadv.audit.retraining import Retrainer
+from dpadv.audit.robustness import audit_robustness
+from dpadv.audit.verdict import judge
+from dpadv.data import Data
+from dpadv.privacy.clipping import Clipping
+from dpadv.privacy.randomness import Secrets
+from dpadv.training import Run, folder_lock, open_run, write_atomically, write_json
+from dpadv.training.evaluation import PUBLIC_KEY
+from dpadv.training.hardware import pick_device
+from dpadv.training.runs import data_digest
+
+Say = Callable[[str], None]
+
+FORMAT_VERSION = 1
+NOTICE = (
+    "These figures are computed from the private training data and are not covered by ε. "
+    "Do not release them with the model."
+)
+
+
+def quiet(message: str) -> None:
+    """The `say` of a caller who wants no progress."""
+
+
+def audit_run(
+    directory: str | Path,
+    options: AuditOptions = DEFAULT_OPTIONS,
+    *,
+    data: Data | str | Path | None = None,
+    build_model: Callable[[], nn.Module] | None = None,
+    trust_code: bool = False,
+    device: torch.device | str | None = None,
+    say: Say = quiet,
+) -> dict[str, Any]:
+    """Audit a finished run, write audit.json and report.html in its confidential/, and return the figures.
+
+    `data` is needed if the training data has moved or was passed in from Python. For a module that was
+    passed to `Trainer`, `build_model` must return a new one as it was before training.
+    """
+    run, device = open_run(directory), pick_device(device)
+    loaded = run.load_data(data)
+    model = run.load_model(model=build_model() if build_model else None, trust_code=trust_code).to(device)
+    work, figures, attack = run.folder.confidential / "audit", run.figures, run.recipe.attack.build()
+    weights = hashlib.sha256(run.folder.weights.read_bytes()).hexdigest()
+    scope = fingerprint(__version__, weights, data_digest(loaded), run.recipe.model_dump_json())
+    cache = Cache(work / "cache", scope)
+    retrainer = Retrainer(run.recipe, loaded, work, scope, device, build_model, progress=say is not quiet)
+    options = replace(
+        options,
+        input_canaries=input_canary_count(loaded, options.input_canaries),
+        gradient_canaries=options.gradient_canaries if run.recipe.private else 0,
+    )
+
+    with folder_lock(run.folder.confidential):
+        say(describe_training(options))
+        epochs = [audit_epoch(**{k: _plain(v) for k, v in vars(probe).items()}) for probe in run.probes()]
+        say(f"robustness: FGSM and PGD on {min(options.records, len(loaded.test)):,} test images, then AutoAttack")
+        strong = replace(attack, restarts=max(options.restarts, attack.restarts))
+        robustness = audit_robustness(
+            model, loaded.test, strong, autoattack=options.autoattack, max_records=options.records, cache=cache
+        )
+        say(f"membership inference, with {options.references} reference models")
+        membership = audit_membership(
+            model,
+            loaded.train,
+            loaded.test,
+            attack=partial(attack, key=PUBLIC_KEY),
+            train_reference=retrainer.reference,
+            references=options.references,
+            max_records=options.records,
+            paper_protocol=options.paper_protocol,
+            cache=cache,
+        )
+        canaries = _canary_audits(run, model, retrainer, options, cache, say)
+        promise = {"epsilon": figures["epsilon"], "delta": figures["delta"], "label_epsilon": run.recipe.label_epsilon}
+        audit = {
+            "format_version": FORMAT_VERSION,
+            "notice": NOTICE,
+            "verdict": asdict(judge(membership, robustness, canaries, **promise)),
+            "run": {
+                "folder": run.folder.root.resolve().name,
+                "data": loaded.source or "data passed in from Python",
+                "strategy": run.recipe.strategy,
+                "train_records": len(loaded.train),
+                "test_records": len(loaded.test),
+                "classes": list(loaded.classes),
+                "recipe": figures["recipe"],
+                "weights_sha256": weights,
+            },
+            "options": asdict(options),
+            "membership": asdict(membership),
+            "epochs": [asdict(epoch) for epoch in epochs],
+            "canaries": {kind: asdict(result) for kind, result in canaries.items()},
+            "robustness": asdict(robustness),
+        }
+        page = audit_page(audit, sample_images(model, loaded.test, attack, loaded.classes))
+        write_json(run.folder.confidential / "audit.json", audit)
+        write_atomically(run.folder.confidential / "report.html", page)
+    return audit
+
+
+def describe_training(options: AuditOptions) -> str:
+    runs = options.references + bool(options.input_canaries)
+    if not runs:
+        return "The audit trains no models."
+    return (
+        f"The audit trains {runs} more {'model' if runs == 1 else 'models'}, each about as slow as the run itself: "
+        f"{options.references} for reference and {runs - options.references} with input canaries. Finished work is "
+        "kept and reused. To train none, give --references 0 --input-canaries 0."
+    )
+
+
+def _canary_audits(
+    run: Run, model: nn.Module, retrainer: Retrainer, options: AuditOptions, cache: Cache, say: Say
+) -> dict[str, CanaryAudit]:
+    recipe, seed, audits = run.recipe, int(retrainer.scope, 16), {}
+    assert recipe.delta is not None and recipe.batch_size is not None  # A finished run's recipe has them filled in.
+    # The verdict quotes the larger bound, so the two share the error rate.
+    confidence = 1 - (1 - CONFIDENCE) / (2 if options.gradient_canaries and options.input_canaries else 1)
+    if options.gradient_canaries:
+        say(f"{options.gradient_canaries:,} gradient canaries")
+        audits["gradient"] = audit_gradient_canaries(
+            **{name: run.figures[name] for name in ("noise_multiplier", "sample_rate", "steps", "delta")},
+            clipping=Clipping(recipe.max_grad_norm, automatic=recipe.clipping == "automatic"),
+            expected_batch_size=recipe.batch_size,
+            claimed_epsilon=run.figures["epsilon"],
+            canaries=options.gradient_canaries,
+            confidence=confidence,
+            device=retrainer.device,
+            seed=seed,
+            cache=cache,
+        )
+    if options.input_canaries:
+        say(f"{options.input_canaries:,} input canaries")
+        audits["input"] = audit_input_canaries(
+            retrainer.with_canaries,
+            model,
+            retrainer.data,
+            canaries=options.input_canaries,
+            delta=recipe.delta,
+            confidence=confidence,
+            secrets=Secrets(seed, "input canaries"),
+        )
+    return audits
+
+
+def _plain(value: Any) -> Any:
+    return (
+        np.asarray(value.float() if value.is_floating_point() else value) if isinstance(value, torch.Tensor) else value
+    )

@@ -1,0 +1,133 @@
+"""The audit in plain words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from dpadv.audit.canaries import CanaryAudit
+from dpadv.audit.intervals import Estimate
+from dpadv.audit.membership import Membership
+from dpadv.audit.robustness import Robustness
+from dpadv.audit.thresholds import MIN_PAIRS
+
+ATTACK_NAMES = {
+    "confidence": "Confidence",
+    "loss": "Loss",
+    "modified_entropy": "Modified entropy",
+    "adversarial_confidence": "Confidence under PGD",
+    "adversarial_loss": "Loss under PGD",
+    "lira": "LiRA",
+    "rmia": "RMIA",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    tone: Literal["good", "bad", "open"]
+    headline: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """None means not promised, not run, or not enough data; the findings say which."""
+
+    epsilon: float | None
+    delta: float | None
+    epsilon_lower_bound: float | None
+    promise_refuted: bool
+    strongest_attack: str | None
+    attack_accuracy: Estimate | None
+    leak_detected: bool | None
+    clean_accuracy: Estimate
+    robust_accuracy: Estimate
+    autoattack_accuracy: Estimate | None
+    gradient_masking: bool | None
+    findings: list[Finding]
+
+
+def judge(
+    membership: Membership,
+    robustness: Robustness,
+    canaries: Mapping[str, CanaryAudit],
+    *,
+    epsilon: float | None,
+    delta: float | None,
+    label_epsilon: float | None = None,
+) -> Verdict:
+    graded = membership.attacks[membership.strongest].held_out if membership.strongest else None
+    accuracy, auto = graded.accuracy if graded else None, robustness.autoattack
+    return Verdict(
+        epsilon=epsilon,
+        delta=delta,
+        epsilon_lower_bound=max((audit.bound.epsilon for audit in canaries.values()), default=None),
+        promise_refuted=any(audit.refuted for audit in canaries.values()),
+        strongest_attack=membership.strongest,
+        attack_accuracy=accuracy,
+        leak_detected=accuracy.low > 0.5 if accuracy else None,
+        clean_accuracy=robustness.clean,
+        robust_accuracy=robustness.pgd,
+        autoattack_accuracy=auto.accuracy if auto else None,
+        gradient_masking=auto.gradient_masking if auto else None,
+        findings=[
+            _on_the_promise(canaries, epsilon, delta, label_epsilon),
+            _on_membership(membership.strongest, accuracy),
+            _on_robustness(robustness),
+        ],
+    )
+
+
+def _on_the_promise(
+    canaries: Mapping[str, CanaryAudit], epsilon: float | None, delta: float | None, label_epsilon: float | None
+) -> Finding:
+    for kind, audit in canaries.items():
+        if audit.refuted:
+            return Finding(
+                "bad",
+                "The privacy promise is broken.",
+                f"The {kind} canaries show ε ≥ {audit.bound.epsilon:.3g}, where {audit.promised_epsilon:.3g} was "
+                "promised. Do not release this model.",
+            )
+    bound = max((audit.bound.epsilon for audit in canaries.values()), default=None)
+    measured = "No canary audit was run." if bound is None else f"Canaries show ε ≥ {bound:.3g}."
+    if epsilon is None:
+        labels = f"Randomized response at ε = {label_epsilon:.3g} protects the labels only. " if label_epsilon else ""
+        return Finding("open", "No privacy was promised for the training records.", labels + measured)
+    promise = f"The promise of ε = {epsilon:.3g} at δ = {delta:.3g}"
+    if all(audit.bound.ceiling <= (audit.promised_epsilon or 0) for audit in canaries.values()):
+        too_few = " They were too few to show more than the promise, whatever the result." if canaries else ""
+        return Finding("open", f"{promise} was not put to the test.", measured + too_few)
+    return Finding(
+        "good", f"{promise} stood up to the audit.", f"{measured} An audit can refute a promise, not prove it."
+    )
+
+
+def _on_membership(strongest: str | None, accuracy: Estimate | None) -> Finding:
+    if strongest is None or accuracy is None:
+        return Finding(
+            "open",
+            "Not enough data for membership inference.",
+            f"It takes {MIN_PAIRS} training records and as many test records of the same classes.",
+        )
+    detail = (
+        f"The strongest attack ({ATTACK_NAMES[strongest]}) is right {accuracy.value:.1%} of the time "
+        f"(95% interval {accuracy.low:.1%} to {accuracy.high:.1%}), where guessing gives 50%."
+    )
+    if accuracy.low > 0.5:
+        return Finding("bad", "The model leaks who was in its training set.", detail)
+    return Finding("good", "No membership leak was detected.", detail)
+
+
+def _on_robustness(robustness: Robustness) -> Finding:
+    headline = (
+        f"Accuracy is {robustness.clean.value:.1%} on clean images and {robustness.pgd.value:.1%} "
+        f"under PGD at radius {robustness.attack['radius']:.3g}."
+    )
+    auto = robustness.autoattack
+    if auto is None:
+        detail = f"That may be too high, since AutoAttack was not run: {robustness.autoattack_skipped}."
+        return Finding("open", headline, detail)
+    detail = f"On {auto.images:,} images, AutoAttack leaves {auto.accuracy.value:.1%} and PGD {auto.pgd.value:.1%}."
+    if auto.gradient_masking:
+        return Finding("bad", "Gradient masking: the PGD figure overstates robustness.", f"{detail} {headline}")
+    return Finding("open" if robustness.pgd.value < robustness.clean.value / 2 else "good", headline, detail)

@@ -1,0 +1,78 @@
+"""`dpadv study`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option, echo
+
+from dpadv.audit.options import DEFAULT_OPTIONS, AuditOptions
+from dpadv.cli.audit import (
+    AutoAttackImages,
+    Device,
+    GradientCanaries,
+    InputCanaries,
+    Records,
+    References,
+    Restarts,
+    conclude,
+    say,
+)
+from dpadv.data import load_data, locate
+
+
+def study(
+    out: Annotated[Path, Option(help="The study's folder. Each strategy gets a run folder inside it.")],
+    data: Annotated[str, Option(help="As for `dpadv train`.")] = "digits",
+    recipe: Annotated[str, Option(help="fast, paper, or a TOML file.")] = "fast",
+    epochs: Annotated[int | None, Option(help="Instead of the recipe's, for every strategy.")] = None,
+    epsilon: Annotated[float | None, Option(help="ε of dp, and of dp-adv, instead of the recipe's.")] = None,
+    delta: Annotated[float | None, Option(help="δ, instead of the recipe's.")] = None,
+    model: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
+    weights: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
+    batch_norm: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
+    image_size: Annotated[int | None, Option(help="As for `dpadv train`.")] = None,
+    references: References = DEFAULT_OPTIONS.references,
+    input_canaries: InputCanaries = DEFAULT_OPTIONS.input_canaries,
+    gradient_canaries: GradientCanaries = DEFAULT_OPTIONS.gradient_canaries,
+    autoattack: AutoAttackImages = DEFAULT_OPTIONS.autoattack,
+    restarts: Restarts = DEFAULT_OPTIONS.restarts,
+    records: Records = DEFAULT_OPTIONS.records,
+    seed: Annotated[int | None, Option(help="Makes the study repeatable. Privacy then needs it to be secret.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the study in this folder.")] = False,
+    device: Device = None,
+) -> None:
+    """Train none, adv, dp and dp-adv, audit each, and compare them in one report."""
+    from dpadv.training.recipe import STRATEGIES, Recipe
+
+    options = AuditOptions(references, input_canaries, gradient_canaries, autoattack, restarts, records)
+    source = locate(data)
+    changes = {"epochs": epochs, "epsilon": epsilon, "delta": delta, "model": model}
+    changes |= {"weights": weights, "batch_norm": batch_norm}
+    overrides = {name: value for name, value in changes.items() if value is not None}
+    recipes: dict[str, Recipe] = {name: Recipe.load(recipe, source, strategy=name, **overrides) for name in STRATEGIES}
+
+    from dpadv.audit.study import run_study
+    from dpadv.models import names_code
+
+    if any(names_code(each.model) for each in recipes.values()):
+        sys.path.append(os.getcwd())  # As `dpadv train` does, to find the factory.
+    loaded = load_data(source, image_size=image_size)
+    figures = run_study(recipes, loaded, out, options, seed=seed, resume=resume, device=device, say=say)
+    _print_table(figures["runs"])
+    conclude(figures["findings"], out)
+
+
+def _print_table(runs: dict[str, Any]) -> None:
+    row = "{:8}{:>12}{:>13}{:>9}{:>9}{:>9}{:>12}".format
+    echo("\n" + row("", "ε promised", "ε at least", "attack", "clean", "PGD", "AutoAttack"))
+    for name, run in runs.items():
+        verdict = run["verdict"]
+        epsilons = (verdict[key] for key in ("epsilon", "epsilon_lower_bound"))
+        shares = (verdict[f"{key}_accuracy"] for key in ("attack", "clean", "robust", "autoattack"))
+        cells = [
+            *("-" if e is None else f"{e:.2f}" for e in epsilons),
+            *(f"{s['value']:.1%}" if s else "-" for s in shares),
+        ]
+        echo(row(name, *cells))
