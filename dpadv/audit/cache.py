@@ -14,7 +14,8 @@ from dpadv.training.files import write_atomically
 
 
 def fingerprint(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    parts = (hashlib.sha256(fact if isinstance(fact, bytes) else repr(fact).encode()).digest() for fact in facts)
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dpadv.audit.intervals import CONFIDENCE
 from dpadv.audit.options import MAX_GRADIENT_CANARIES
 from dpadv.audit.records import as_records, predict
 from dpadv.audit.scores import true_label_log_odds
-from dpadv.data import Data
+from dpadv.data import Data, Split
 from dpadv.gradients import ExampleGradients
 from dpadv.privacy.accounting import compute_epsilon
 from dpadv.privacy.clipping import Clipping
@@ -25,7 +25,9 @@ from dpadv.privacy.sampling import poisson_sample
 OVERSIZE = 1000.0
 MAX_STEPS = 100_000
 PHYSICAL_BATCH = 256
-# More mislabelled records than this share of the training set would no longer be the run under audit.
+# Input canaries are this many squares a side: coarse enough to survive cropping and pooling.
+PATTERN_SIDE = 8
+# More canaries than this share of the training set would no longer be the run under audit.
 MAX_CANARY_SHARE = 0.25
 
 
@@ -101,40 +103,39 @@ def audit_gradient_canaries(
 
 
 def input_canary_count(data: Data, wanted: int) -> int:
-    count = min(wanted, len(data.test), int(MAX_CANARY_SHARE * len(data.train)))
+    count = min(wanted, int(MAX_CANARY_SHARE * len(data.train)))
     return count if count >= 2 else 0
 
 
 def audit_input_canaries(
-    train: Callable[[np.ndarray, torch.Tensor], tuple[nn.Module, float | None]],
-    baseline: nn.Module,
+    train: Callable[[Split], tuple[nn.Module, float | None]],
     data: Data,
     *,
     canaries: int,
     delta: float,
     confidence: float = CONFIDENCE,
-    secrets: Secrets,
+    seed: int | None = None,
 ) -> CanaryAudit:
-    """Train once more with mislabelled test images added, and guess from the result which were.
+    """Train once more with random patterns added under random labels, and guess from the model which were.
 
-    `train` gets the rows of data.test to add and their labels, and returns the model and its promised ε.
-    A canary's score is how much more that model believes its wrong label than `baseline` does, which
-    was trained before the coins were tossed.
+    `train` gets the canaries to add, and returns the model and its promised ε. A model can only know such a
+    label by heart, so a canary's score is how much the model believes it.
     """
-    rng = np.random.default_rng(list(secrets.key("canaries")))
-    rows = rng.permutation(len(data.test))[:canaries]
-    images = data.test.subset(torch.from_numpy(rows))
-    wrong = (images.labels + torch.from_numpy(rng.integers(1, len(data.classes), len(rows)))) % len(data.classes)
-    included = _fair_coins(secrets, len(rows))
-    model, promised = train(rows[included], wrong[included])
+    secrets, (channels, height, width) = Secrets(seed, "input canaries"), data.shape
+    rng = np.random.default_rng(list(secrets.key("patterns")))
+    squares = 255 * rng.integers(2, size=(canaries, PATTERN_SIDE, PATTERN_SIDE, channels), dtype=np.uint8)
+    rows, columns = (np.arange(side) * PATTERN_SIDE // side for side in (height, width))
+    patterns = Split.of(squares[:, rows][:, :, columns], rng.integers(len(data.classes), size=canaries))
+    included = _fair_coins(secrets, canaries)
+    model, promised = train(patterns.subset(torch.from_numpy(np.flatnonzero(included))))
 
-    records = as_records(images, "canaries")
-    belief, usual = (true_label_log_odds(predict(each, records), wrong.numpy()) for each in (model, baseline))
+    records = as_records(patterns, "canaries")
+    belief = true_label_log_odds(predict(model, records), records.labels)
     tested = (
-        "A fresh run of the whole recipe on the training set plus mislabelled test images, judged by its final "
-        "model alone. This tests the way of training, not the released weights."
+        "A fresh run of the whole recipe on the training set plus random patterns with random labels, judged by "
+        "its final model alone. This tests the way of training, not the released weights."
     )
-    return _against(promised, bound_from_scores(belief - usual, included, delta, confidence), tested)
+    return _against(promised, bound_from_scores(belief, included, delta, confidence), tested)
 
 
 def _fair_coins(secrets: Secrets, count: int) -> np.ndarray:

@@ -7,26 +7,32 @@ import numpy as np
 from dpadv.audit.intervals import Estimate, mean_difference, share_true
 from dpadv.audit.scores import confidence_scores, cross_entropy
 from dpadv.audit.thresholds import Guesses, held_out_attack, pair_up
+from dpadv.training.runs import Probe
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """`attack` is the confidence threshold; `loss_gap` is the mean test loss less the mean training loss."""
+    """`attack` is the confidence threshold; `loss_gap` is the mean test loss less the mean training loss.
+
+    An epoch whose logits overflowed has no figures.
+    """
 
     epoch: int
-    train_accuracy: Estimate
-    test_accuracy: Estimate
+    train_accuracy: Estimate | None
+    test_accuracy: Estimate | None
     loss_gap: Estimate | None
     attack: Guesses | None
 
 
-def audit_epoch(
-    epoch: int, train_logits: np.ndarray, train_labels: np.ndarray, test_logits: np.ndarray, test_labels: np.ndarray
-) -> Epoch:
+def audit_epoch(probe: Probe) -> Epoch:
+    train_logits, test_logits = probe.train_logits.float().numpy(), probe.test_logits.float().numpy()
+    train_labels, test_labels = probe.train_labels.numpy(), probe.test_labels.numpy()
+    if not (np.isfinite(train_logits).all() and np.isfinite(test_logits).all()):
+        return Epoch(probe.epoch, None, None, None, None)
     members, non_members = pair_up(train_labels, test_labels).T
     scores = np.column_stack([confidence_scores(train_logits[members]), confidence_scores(test_logits[non_members])])
     return Epoch(
-        epoch=epoch,
+        epoch=probe.epoch,
         train_accuracy=share_true(train_logits.argmax(axis=1) == train_labels),
         test_accuracy=share_true(test_logits.argmax(axis=1) == test_labels),
         loss_gap=mean_difference(cross_entropy(test_logits, test_labels), cross_entropy(train_logits, train_labels)),

@@ -18,11 +18,11 @@ class Estimate:
     high: float
 
 
-def proportion(hits: float, trials: float) -> Estimate:
+def proportion(hits: float, trials: float, z: float = Z) -> Estimate:
     """Wilson's score interval. The counts may be fractions, to allow for an effective sample size."""
     share = float(hits / trials)
-    centre = (hits + Z**2 / 2) / (trials + Z**2)
-    reach = Z * math.sqrt(trials * share * (1 - share) + Z**2 / 4) / (trials + Z**2)
+    centre = (hits + z**2 / 2) / (trials + z**2)
+    reach = z * math.sqrt(trials * share * (1 - share) + z**2 / 4) / (trials + z**2)
     return Estimate(share, float(np.clip(centre - reach, 0, share)), float(np.clip(centre + reach, share, 1)))
 
 

@@ -25,6 +25,8 @@ from dpadv.audit.thresholds import (
 )
 
 FALSE_POSITIVE_RATES = (0.01, 0.001)
+# A leak is also declared on a high AUC, which uses every record. All attacks share this chance of a false alarm.
+AUC_FALSE_ALARMS = 0.01
 PAPER_ATTACKS = ("confidence", "adversarial_confidence")
 
 
@@ -48,13 +50,26 @@ class Membership:
     """Attacks on `pairs` members and as many non-members.
 
     `strongest` is picked on the half that also sets the thresholds, so its held-out figures are not flattered.
+    `above_chance` lists the attacks whose AUC beats one half even after allowing for how many were tried.
     """
 
     pairs: int
     pairs_per_class: list[int]
     strongest: str | None
+    above_chance: list[str]
     attacks: dict[str, AttackResult]
     paper_protocol: dict[str, PaperResult]
+
+    @property
+    def accuracy(self) -> Estimate | None:
+        """The held-out accuracy of the strongest attack."""
+        graded = self.attacks[self.strongest].held_out if self.strongest else None
+        return graded.accuracy if graded else None
+
+    @property
+    def leak_detected(self) -> bool | None:
+        """None without enough data. With no leak, this is true at most 3.5% of the time."""
+        return (self.accuracy.low > 0.5 or bool(self.above_chance)) if self.accuracy else None
 
 
 def attack_scores(
@@ -91,6 +106,9 @@ def grade_attacks(
         pairs=len(classes),
         pairs_per_class=[len(rows) for rows in in_class],
         strongest=max(paired, key=lambda name: best_threshold(choosing_half(paired[name]))[1]) if enough else None,
+        above_chance=[
+            name for name in paired if enough and auc(paired[name], AUC_FALSE_ALARMS / len(paired)).low > 0.5
+        ],
         attacks={
             name: AttackResult(
                 held_out=held_out_attack(values, classes if name == "modified_entropy" else None),

@@ -53,14 +53,15 @@ def as_records(data: Any, name: str) -> Records:
     """From a Split, a pair (inputs, labels) of tensors or arrays, or a map-style Dataset of such pairs."""
     read: Callable[[Tensor], Tensor]
     if isinstance(data, Split):
-        labels, read = data.labels, data.images
+        labels, read = data.labels.numpy(), data.images
     elif isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray):
-        inputs, labels = torch.as_tensor(data[0]).detach(), torch.as_tensor(data[1])
+        inputs = torch.as_tensor(data[0]).detach()
+        labels = np.asarray(data[1].tolist() if isinstance(data[1], Tensor) else data[1])
         if len(inputs) != len(labels):
             raise ValueError(f"The {name} have {len(inputs)} inputs but {len(labels)} labels. Give one for each.")
         read = inputs.__getitem__
     elif hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
-        labels = torch.tensor([np.asarray(data[row][1]).tolist() for row in range(len(data))])
+        labels = np.array([np.asarray(data[row][1]).tolist() for row in range(len(data))])
 
         def read(rows: Tensor) -> Tensor:
             return torch.stack([torch.as_tensor(data[row][0]) for row in rows.tolist()])
@@ -72,9 +73,9 @@ def as_records(data: Any, name: str) -> Records:
         )
     if len(labels) == 0:
         raise ValueError(f"There are no {name}, so there is nothing to measure. Pass at least one record.")
-    if labels.numel() != len(labels) or (labels != labels.long()).any() or labels.long().min() < 0:
+    if labels.dtype.kind not in "biuf" or labels.size != len(labels) or (labels % 1).any() or labels.min() < 0:
         raise ValueError(f"The labels of the {name} are not class numbers. Give one whole number, 0 or more, for each.")
-    return Records(labels.long().flatten().numpy(force=True), read)
+    return Records(labels.astype(np.int64).ravel(), read)
 
 
 @contextmanager
@@ -115,7 +116,10 @@ def predict(model: nn.Module, records: Records, attack: Attack | None = None, ca
     def logits(exact: nn.Module, inputs: Tensor, labels: Tensor) -> np.ndarray:
         return checked_logits(exact, attack(exact, inputs, labels) if attack else inputs, labels).numpy(force=True)
 
-    return map_batches(logits, model, records, cache)
+    outputs = map_batches(logits, model, records, cache)
+    if outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1):  # The model ends in a softmax.
+        return np.log(np.maximum(outputs, np.finfo(outputs.dtype).tiny))
+    return outputs
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Training a run's recipe again on other records: reference models and the canary run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -33,9 +33,9 @@ class Retrainer:
         )
         return self._train("reference", joined(own, added), train_rows.tobytes(), test_rows.tobytes())[0]
 
-    def with_canaries(self, test_rows: np.ndarray, labels: torch.Tensor) -> tuple[nn.Module, float | None]:
-        canaries = replace(self.data.test.subset(torch.from_numpy(test_rows)), labels=labels)
-        return self._train("canaries", joined(self.data.train, canaries), test_rows.tobytes(), labels.tolist())
+    def with_canaries(self, canaries: Split) -> tuple[nn.Module, float | None]:
+        facts = canaries.pixels(slice(None)).numpy().tobytes(), canaries.labels.tolist()
+        return self._train("canaries", joined(self.data.train, canaries), *facts)
 
     def _train(self, kind: str, train: Split, *facts: object) -> tuple[nn.Module, float | None]:
         name = fingerprint(self.scope, kind, *facts)

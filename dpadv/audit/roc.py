@@ -11,14 +11,14 @@ from dpadv.audit.intervals import TAIL, Estimate, proportion, share_true
 CURVE_POINTS = 100
 
 
-def auc(scores: np.ndarray) -> Estimate:
+def auc(scores: np.ndarray, tail: float = TAIL) -> Estimate:
     """The area under the ROC curve. DeLong's variance sets the sample size of a Wilson interval."""
     count = len(scores)
     # For each record, the share of the other side that it outscores, ties counting half.
     beaten = (stats.rankdata(scores).reshape(count, 2) - stats.rankdata(scores, axis=0)) / count
     area, variance = beaten[:, 0].mean(), beaten.var(axis=0, ddof=1).sum() / count
     trials = area * (1 - area) / variance if variance > 0 else count
-    return proportion(area * trials, trials)
+    return proportion(area * trials, trials, stats.norm.isf(tail))
 
 
 def non_members_needed(false_positive_rate: float) -> int:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -25,7 +24,6 @@ from dpadv.audit.robustness import audit_robustness
 from dpadv.audit.verdict import judge
 from dpadv.data import Data
 from dpadv.privacy.clipping import Clipping
-from dpadv.privacy.randomness import Secrets
 from dpadv.training import Run, folder_lock, open_run, write_atomically, write_json
 from dpadv.training.evaluation import PUBLIC_KEY
 from dpadv.training.hardware import pick_device
@@ -60,8 +58,8 @@ def audit_run(
     passed to `Trainer`, `build_model` must return a new one as it was before training.
     """
     run, device = open_run(directory), pick_device(device)
-    loaded = run.load_data(data)
     model = run.load_model(model=build_model() if build_model else None, trust_code=trust_code).to(device)
+    loaded = run.load_data(data)
     work, figures, attack = run.folder.confidential / "audit", run.figures, run.recipe.attack.build()
     weights = hashlib.sha256(run.folder.weights.read_bytes()).hexdigest()
     scope = fingerprint(__version__, weights, data_digest(loaded), run.recipe.model_dump_json())
@@ -74,8 +72,11 @@ def audit_run(
     )
 
     with folder_lock(run.folder.confidential):
-        say(describe_training(options))
-        epochs = [audit_epoch(**{k: _plain(v) for k, v in vars(probe).items()}) for probe in run.probes()]
+        say(
+            f"Models to train, each as slow as the run itself unless cached: {extra_trainings(options)} "
+            f"({options.references} for --references, {int(bool(options.input_canaries))} for --input-canaries)"
+        )
+        epochs = [audit_epoch(probe) for probe in run.probes()]
         say(f"robustness: FGSM and PGD on {min(options.records, len(loaded.test)):,} test images, then AutoAttack")
         strong = replace(attack, restarts=max(options.restarts, attack.restarts))
         robustness = audit_robustness(
@@ -93,7 +94,7 @@ def audit_run(
             paper_protocol=options.paper_protocol,
             cache=cache,
         )
-        canaries = _canary_audits(run, model, retrainer, options, cache, say)
+        canaries = _canary_audits(run, retrainer, options, cache, say)
         promise = {"epsilon": figures["epsilon"], "delta": figures["delta"], "label_epsilon": run.recipe.label_epsilon}
         audit = {
             "format_version": FORMAT_VERSION,
@@ -121,19 +122,12 @@ def audit_run(
     return audit
 
 
-def describe_training(options: AuditOptions) -> str:
-    runs = options.references + bool(options.input_canaries)
-    if not runs:
-        return "The audit trains no models."
-    return (
-        f"The audit trains {runs} more {'model' if runs == 1 else 'models'}, each about as slow as the run itself: "
-        f"{options.references} for reference and {runs - options.references} with input canaries. Finished work is "
-        "kept and reused. To train none, give --references 0 --input-canaries 0."
-    )
+def extra_trainings(options: AuditOptions) -> int:
+    return options.references + bool(options.input_canaries)
 
 
 def _canary_audits(
-    run: Run, model: nn.Module, retrainer: Retrainer, options: AuditOptions, cache: Cache, say: Say
+    run: Run, retrainer: Retrainer, options: AuditOptions, cache: Cache, say: Say
 ) -> dict[str, CanaryAudit]:
     recipe, seed, audits = run.recipe, int(retrainer.scope, 16), {}
     assert recipe.delta is not None and recipe.batch_size is not None  # A finished run's recipe has them filled in.
@@ -156,17 +150,10 @@ def _canary_audits(
         say(f"{options.input_canaries:,} input canaries")
         audits["input"] = audit_input_canaries(
             retrainer.with_canaries,
-            model,
             retrainer.data,
             canaries=options.input_canaries,
             delta=recipe.delta,
             confidence=confidence,
-            secrets=Secrets(seed, "input canaries"),
+            seed=seed,
         )
     return audits
-
-
-def _plain(value: Any) -> Any:
-    return (
-        np.asarray(value.float() if value.is_floating_point() else value) if isinstance(value, torch.Tensor) else value
-    )

@@ -12,7 +12,7 @@ from dpadv.audit.options import DEFAULT_OPTIONS, AuditOptions
 from dpadv.audit.published import published_figures
 from dpadv.audit.report import study_page
 from dpadv.audit.report.samples import sample_images
-from dpadv.audit.run import FORMAT_VERSION, NOTICE, Say, audit_run, describe_training, quiet
+from dpadv.audit.run import FORMAT_VERSION, NOTICE, Say, audit_run, extra_trainings, quiet
 from dpadv.audit.verdict import Finding
 from dpadv.data import Data
 from dpadv.training import STRATEGIES, Recipe, Trainer, folder_lock, write_atomically, write_json
@@ -62,7 +62,10 @@ def run_study(
 
     folder.confidential.mkdir(mode=0o700, parents=True, exist_ok=True)
     with folder_lock(folder.confidential):
-        say(f"The study trains {len(STRATEGIES)} models and audits each. {describe_training(options)}")
+        say(
+            f"The study trains {len(STRATEGIES)} models, and {extra_trainings(options)} more to audit each. "
+            "For a quicker and weaker audit, give --references 0 --input-canaries 0."
+        )
         models, runs = {}, {}
         for name, trainer in trainers.items():
             say(f"== training {name}")
@@ -113,7 +116,7 @@ def compare(verdicts: Mapping[str, Mapping[str, Any]]) -> list[Finding]:
         if change := gap("robust_accuracy", "dp-adv", other):
             effect = "raises" if change.low > 0 else "lowers" if change.high < 0 else "does not measurably change"
             detail = f"Under PGD, dp-adv minus {other} is {_points(change)}."
-            findings.append(Finding("good" if change.low > 0 else "open", subject.format(effect), detail))
+            findings.append(Finding("plain", subject.format(effect), detail))
     return findings
 
 

@@ -9,6 +9,7 @@ from dpadv.audit.intervals import Estimate
 from dpadv.audit.membership import Membership
 from dpadv.audit.robustness import Robustness
 from dpadv.audit.thresholds import MIN_PAIRS
+from dpadv.training.progress import rounded_up
 
 ATTACK_NAMES = {
     "confidence": "Confidence",
@@ -23,7 +24,7 @@ ATTACK_NAMES = {
 
 @dataclass(frozen=True)
 class Finding:
-    tone: Literal["good", "bad", "open"]
+    tone: Literal["good", "bad", "open", "plain"]
     headline: str
     detail: str
 
@@ -55,23 +56,22 @@ def judge(
     delta: float | None,
     label_epsilon: float | None = None,
 ) -> Verdict:
-    graded = membership.attacks[membership.strongest].held_out if membership.strongest else None
-    accuracy, auto = graded.accuracy if graded else None, robustness.autoattack
+    auto = robustness.autoattack
     return Verdict(
         epsilon=epsilon,
         delta=delta,
         epsilon_lower_bound=max((audit.bound.epsilon for audit in canaries.values()), default=None),
         promise_refuted=any(audit.refuted for audit in canaries.values()),
         strongest_attack=membership.strongest,
-        attack_accuracy=accuracy,
-        leak_detected=accuracy.low > 0.5 if accuracy else None,
+        attack_accuracy=membership.accuracy,
+        leak_detected=membership.leak_detected,
         clean_accuracy=robustness.clean,
         robust_accuracy=robustness.pgd,
         autoattack_accuracy=auto.accuracy if auto else None,
         gradient_masking=auto.gradient_masking if auto else None,
         findings=[
             _on_the_promise(canaries, epsilon, delta, label_epsilon),
-            _on_membership(membership.strongest, accuracy),
+            _on_membership(membership),
             _on_robustness(robustness),
         ],
     )
@@ -93,16 +93,22 @@ def _on_the_promise(
     if epsilon is None:
         labels = f"Randomized response at ε = {label_epsilon:.3g} protects the labels only. " if label_epsilon else ""
         return Finding("open", "No privacy was promised for the training records.", labels + measured)
-    promise = f"The promise of ε = {epsilon:.3g} at δ = {delta:.3g}"
+    promise = f"The promise of ε = {rounded_up(epsilon)} at δ = {delta:.3g}"
     if all(audit.bound.ceiling <= (audit.promised_epsilon or 0) for audit in canaries.values()):
-        too_few = " They were too few to show more than the promise, whatever the result." if canaries else ""
-        return Finding("open", f"{promise} was not put to the test.", measured + too_few)
+        ceiling = max((audit.bound.ceiling for audit in canaries.values()), default=None)
+        blind = (
+            ""
+            if ceiling is None
+            else f" With this δ and this many canaries, no result could show more than {ceiling:.3g}."
+        )
+        return Finding("open", f"{promise} was not put to the test.", measured + blind)
     return Finding(
         "good", f"{promise} stood up to the audit.", f"{measured} An audit can refute a promise, not prove it."
     )
 
 
-def _on_membership(strongest: str | None, accuracy: Estimate | None) -> Finding:
+def _on_membership(membership: Membership) -> Finding:
+    strongest, accuracy = membership.strongest, membership.accuracy
     if strongest is None or accuracy is None:
         return Finding(
             "open",
@@ -113,7 +119,10 @@ def _on_membership(strongest: str | None, accuracy: Estimate | None) -> Finding:
         f"The strongest attack ({ATTACK_NAMES[strongest]}) is right {accuracy.value:.1%} of the time "
         f"(95% interval {accuracy.low:.1%} to {accuracy.high:.1%}), where guessing gives 50%."
     )
-    if accuracy.low > 0.5:
+    if areas := {name: auc.value for name in membership.above_chance if (auc := membership.attacks[name].auc)}:
+        best = max(areas, key=areas.__getitem__)
+        detail += f" Over all records, {ATTACK_NAMES[best]} has an AUC of {areas[best]:.1%}, more than luck explains."
+    if membership.leak_detected:
         return Finding("bad", "The model leaks who was in its training set.", detail)
     return Finding("good", "No membership leak was detected.", detail)
 
@@ -130,4 +139,4 @@ def _on_robustness(robustness: Robustness) -> Finding:
     detail = f"On {auto.images:,} images, AutoAttack leaves {auto.accuracy.value:.1%} and PGD {auto.pgd.value:.1%}."
     if auto.gradient_masking:
         return Finding("bad", "Gradient masking: the PGD figure overstates robustness.", f"{detail} {headline}")
-    return Finding("open" if robustness.pgd.value < robustness.clean.value / 2 else "good", headline, detail)
+    return Finding("plain", headline, detail)

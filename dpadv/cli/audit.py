@@ -12,7 +12,7 @@ from typer import Argument, Option, echo
 from dpadv.audit.options import DEFAULT_OPTIONS, AuditOptions
 
 References = Annotated[int, Option(help="Reference models to train for LiRA and RMIA; an even number.")]
-InputCanaries = Annotated[int, Option(help="Mislabelled test images for one more training run; 0 for no such run.")]
+InputCanaries = Annotated[int, Option(help="Random patterns for one more training run; 0 for no such run.")]
 GradientCanaries = Annotated[int, Option(help="Canaries for the clipping and noise of a private run.")]
 AutoAttackImages = Annotated[int, Option(help="Test images for AutoAttack.")]
 Restarts = Annotated[int, Option(help="PGD restarts.")]

@@ -65,14 +65,12 @@ def study(
 
 
 def _print_table(runs: dict[str, Any]) -> None:
-    row = "{:8}{:>12}{:>13}{:>9}{:>9}{:>9}{:>12}".format
-    echo("\n" + row("", "ε promised", "ε at least", "attack", "clean", "PGD", "AutoAttack"))
+    row = "{:8}{:>12}{:>16}{:>19}{:>10}{:>8}{:>8}{:>12}".format
+    echo("\n" + row("", "", "ε at least, by", "ε at least, by", "attack", "", "", "AutoAttack"))
+    echo(row("", "ε promised", "input canaries", "gradient canaries", "accuracy", "clean", "PGD", "(a sample)"))
     for name, run in runs.items():
-        verdict = run["verdict"]
-        epsilons = (verdict[key] for key in ("epsilon", "epsilon_lower_bound"))
+        verdict, canaries = run["verdict"], run["canaries"]
+        bounds = (canaries[kind]["bound"]["epsilon"] if kind in canaries else None for kind in ("input", "gradient"))
+        epsilons = ("-" if epsilon is None else f"{epsilon:.2f}" for epsilon in (verdict["epsilon"], *bounds))
         shares = (verdict[f"{key}_accuracy"] for key in ("attack", "clean", "robust", "autoattack"))
-        cells = [
-            *("-" if e is None else f"{e:.2f}" for e in epsilons),
-            *(f"{s['value']:.1%}" if s else "-" for s in shares),
-        ]
-        echo(row(name, *cells))
+        echo(row(name, *epsilons, *(f"{share['value']:.1%}" if share else "-" for share in shares)))

@@ -5,13 +5,21 @@ from dpadv.audit.membership import attack_scores, grade_attacks
 
 def test_picking_the_strongest_of_many_attacks_does_not_inflate_it():
     rng = np.random.default_rng(0)
-    verdicts = []
-    for _ in range(80):
-        result = grade_attacks({str(name): rng.normal(size=200) for name in range(7)}, np.zeros(200, dtype=int), 0)
-        verdicts.append(result.attacks[result.strongest].held_out.accuracy)
+    results = [
+        grade_attacks({str(name): rng.normal(size=200) for name in range(7)}, np.zeros(200, dtype=int), 0)
+        for _ in range(80)
+    ]
     # The best of seven by the graded figure itself would average 0.55.
-    assert abs(np.mean([verdict.value for verdict in verdicts]) - 0.5) < 0.015
-    assert np.mean([verdict.low > 0.5 for verdict in verdicts]) <= 0.05
+    assert abs(np.mean([result.accuracy.value for result in results]) - 0.5) < 0.015
+    assert np.mean([result.leak_detected for result in results]) <= 0.05
+
+
+def test_a_leak_that_the_graded_half_misses_is_found_by_its_auc():
+    scores = np.random.default_rng(0).normal(size=(400, 2))
+    scores[0::2, 0] += 1
+    result = grade_attacks({"loss": scores.ravel()}, np.zeros(800, dtype=int), 1)
+    assert result.accuracy.low < 0.5
+    assert (result.above_chance, result.leak_detected) == (["loss"], True)
 
 
 def test_reference_models_beat_thresholds_at_low_false_positive_rates_on_50000_records():

@@ -11,6 +11,7 @@ from dpadv.audit.report import plots
 from dpadv.audit.report.plots import Json
 from dpadv.audit.roc import non_members_needed
 from dpadv.audit.verdict import ATTACK_NAMES
+from dpadv.training.progress import rounded_up
 
 STRATEGY_NAMES = {"none": "plain", "adv": "adversarial", "dp": "private", "dp-adv": "private and adversarial"}
 
@@ -82,6 +83,7 @@ def _render(template: str, **context: Any) -> str:
         percent=lambda value, digits=1: f"{value:.{digits}%}",
         interval=lambda estimate, digits=1: f"{100 * estimate['low']:.{digits}f}–{100 * estimate['high']:.{digits}f}",
         number=lambda value: f"{value:.3g}",
+        rounded_up=rounded_up,
         count=lambda value: f"{value:,}",
         attack_name=ATTACK_NAMES.get,
     )

@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from scipy.integrate import trapezoid
 
 Json = Mapping[str, Any]
 P = ParamSpec("P")
@@ -53,8 +54,14 @@ def _as_svg(draw: Callable[P, Figure]) -> Callable[P, str]:
 
 
 def running_mean(values: np.ndarray) -> np.ndarray:
-    """The mean of each value and the SMOOTHING − 1 before it, or as many as there are."""
-    return np.array([values[max(0, end - SMOOTHING) : end].mean() for end in range(1, len(values) + 1)])
+    """Centred, so that it does not lag. The window narrows towards both ends."""
+    reaches = (min(SMOOTHING // 2, index, len(values) - 1 - index) for index in range(len(values)))
+    return np.array(
+        [
+            trapezoid(values[i - reach : i + reach + 1]) / (2 * reach) if reach else values[i]
+            for i, reach in enumerate(reaches)
+        ]
+    )
 
 
 @_as_svg
