@@ -12,7 +12,7 @@ from torch import Tensor
 
 Value = Any  # Inside a kernel: a pointer, scalar, block, or tuple of them.
 
-# Four programs for each of an H100's 132 multiprocessors. Fixed, so that the order of a sum does not depend on the card.
+# Four programs for each of an H100's 132 multiprocessors. Fixed, so that a sum's order does not depend on the card.
 ENOUGH_PROGRAMS = 528
 
 

@@ -84,14 +84,15 @@ def host_lane(state: Sequence[int], lane: int, skip: int, out: np.ndarray) -> No
 
 @Kernel
 def _uniform_kernel(out: Value, state: Value, count: Value) -> None:
-    i = tl.program_id(0).to(tl.int64) * RUN_WORDS + tl.arange(0, RUN_WORDS)
+    i = tl.program_id(0).to(tl.int64) * RUN_WORDS
+    i += tl.arange(0, BLOCK_WORDS)[:, None] + tl.arange(0, RUN_BLOCKS)[None, :] * BLOCK_WORDS
     words = device_lane(state, 0, tl.program_id(0))
     tl.store(out + i, (words >> 8).to(tl.float32) * 2.0**-24, i < count)
 
 
 @Kernel
 def device_lane(state: Value, lane: Value, run: Value) -> Value:
-    """Return the `run`-th RUN_WORDS words of one lane, counting from the state's position."""
+    """Return [word, block] for the `run`-th RUN_BLOCKS blocks of one lane, counting from the state's position."""
     counter = tl.load(state + COUNTER) + run.to(tl.int64) * RUN_BLOCKS + tl.arange(0, RUN_BLOCKS)
     zero = tl.zeros((RUN_BLOCKS,), tl.uint32)
     start = (zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574)
@@ -104,11 +105,11 @@ def device_lane(state: Value, lane: Value, run: Value) -> Value:
     for _ in range(10):
         x = _double_round(x)
 
-    # Each join adds a faster-changing axis, so pairing halves leaves each block's words in order.
-    words = [x[i] + start[i] for i in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)]
-    eighths = [tl.join(words[i], words[i + 8]) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
-    quarters = [tl.join(eighths[i], eighths[i + 4]) for i in (0, 1, 2, 3)]
-    return tl.reshape(tl.join(tl.join(quarters[0], quarters[2]), tl.join(quarters[1], quarters[3])), (RUN_WORDS,))
+    # A thread holds one column, so these selections cost nothing; tl.join would pass through shared memory 15 times.
+    words = tl.zeros((BLOCK_WORDS, RUN_BLOCKS), tl.uint32)
+    for i in tl.static_range(BLOCK_WORDS):
+        words = tl.where(tl.arange(0, BLOCK_WORDS)[:, None] == i, (x[i] + start[i])[None, :], words)
+    return words
 
 
 @Kernel

@@ -75,17 +75,23 @@ _BLOCK = 2048
 def _sq_norms_triton(rows: Sequence[Tensor]) -> Tensor:
     """Reduce chunks of every row in one pass over the data (one for each dtype), then add up each row's chunks."""
     batch, device = len(rows[0]), rows[0].device
+    rows = [_without_gaps(row) for row in rows]
     chunks = [cdiv(row.shape[1], _CHUNK) for row in rows]
     firsts = list(itertools.accumulate(chunks, initial=0))
     parts = rows[0].new_empty((batch, firsts[-1]), dtype=torch.float32)
     for members in _by_dtype(rows):
         programs = [chunks[i] * batch for i in members]
-        entries = [(rows[i].data_ptr(), *rows[i].stride(), rows[i].shape[1], firsts[i]) for i in members]
+        entries = [(rows[i].data_ptr(), rows[i].stride(0), rows[i].shape[1], firsts[i]) for i in members]
         table = make_table(programs, entries, device)
         _chunk_squares_kernel.launch(sum(programs), parts, table, len(members), _element(rows[members[0]]), firsts[-1])
     out = parts.new_empty((len(rows), batch))
     _add_chunks_kernel.launch(out.numel(), out, parts, make_table([*chunks, 0], [], device), batch, firsts[-1])
     return out
+
+
+def _without_gaps(row: Tensor) -> Tensor:
+    """Threads are laid along a row, so that their loads merge, only if the compiler knows that its stride is 1."""
+    return row if row.stride(1) == 1 else row.contiguous()
 
 
 def _by_dtype(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -102,18 +108,18 @@ def _element(like: Tensor) -> Tensor:
 
 @Kernel
 def _chunk_squares_kernel(parts: Value, table: Value, count: Value, element: Value, all_chunks: Value) -> None:
-    entry, rank = find_row(table, count, tl.program_id(0), 5)
-    stride, width = tl.load(entry + 2), tl.load(entry + 3)
+    entry, rank = find_row(table, count, tl.program_id(0), 4)
+    width = tl.load(entry + 2)
     chunks = tl.cdiv(width, _CHUNK)
     example, chunk = rank // chunks, rank % chunks
-    row = tl.load(entry).to(element.dtype) + example * tl.load(entry + 1) + chunk * _CHUNK * stride
+    row = tl.load(entry).to(element.dtype) + example * tl.load(entry + 1) + chunk * _CHUNK
     length = tl.minimum(width - chunk * _CHUNK, _CHUNK).to(tl.int32)
     squares = tl.zeros((_BLOCK,), tl.float32)
     for start in range(0, length, _BLOCK):
         i = start + tl.arange(0, _BLOCK)
-        values = tl.load(row + i * stride, i < length, 0.0).to(tl.float32)
+        values = tl.load(row + i, i < length, 0.0).to(tl.float32)
         squares += values * values
-    tl.store(parts + example * all_chunks + tl.load(entry + 4) + chunk, tl.sum(squares))
+    tl.store(parts + example * all_chunks + tl.load(entry + 3) + chunk, tl.sum(squares))
 
 
 @Kernel
@@ -135,7 +141,7 @@ def sum_run(values: Value, count: Value) -> Value:
 
 def _sum_triton(grads: Sequence[Tensor], factors: Tensor, out: Sequence[Tensor]) -> None:
     factors = factors.float()
-    rows = [flat_rows(grad) for grad in grads]
+    rows = [_without_gaps(flat_rows(grad)) for grad in grads]
     # Narrow blocks that each take many examples at once, if wide ones would leave the device idle.
     block_n = 256 if sum(row.shape[1] for row in rows) >= 256 * ENOUGH_PROGRAMS else 32
     for members in _by_dtype(rows):
@@ -146,7 +152,7 @@ def _sum_triton(grads: Sequence[Tensor], factors: Tensor, out: Sequence[Tensor])
                 _sum_torch([grads[i]], factors[i : i + 1], [out[i]])
                 continue
             programs.append(cdiv(rows[i].shape[1], block_n))
-            source = (rows[i].data_ptr(), *rows[i].stride(), rows[i].shape[1])
+            source = (rows[i].data_ptr(), rows[i].stride(0), rows[i].shape[1])
             entries.append((*source, i * factors.stride(0), out[i].data_ptr(), *scatter))
         table = make_table(programs, entries, factors.device)
         arguments = (table, len(entries), _element(rows[members[0]]), factors, factors.stride(1), factors.shape[1])
@@ -184,19 +190,19 @@ def _weighted_sum_kernel(
     BLOCK_B: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    entry, rank = find_row(table, count, tl.program_id(0), 11)
+    entry, rank = find_row(table, count, tl.program_id(0), 10)
     n = rank * BLOCK_N + tl.arange(0, BLOCK_N)
-    inside = n < tl.load(entry + 3)
-    columns = tl.load(entry).to(element.dtype) + n * tl.load(entry + 2)
+    inside = n < tl.load(entry + 2)
+    columns = tl.load(entry).to(element.dtype) + n
     row_stride = tl.load(entry + 1)
-    factors += tl.load(entry + 4)
+    factors += tl.load(entry + 3)
     total = tl.zeros((BLOCK_B, BLOCK_N), tl.float32)
     for start in range(0, batch, BLOCK_B):
         b = (start + tl.arange(0, BLOCK_B)).to(tl.int64)[:, None]
         factor = tl.load(factors + b * factor_stride, b < batch, 0.0)
         values = tl.load(columns[None, :] + b * row_stride, (b < batch) & inside[None, :], 0.0).to(tl.float32)
         total += tl.where(factor != 0, factor * values, 0.0)
-    inner, middle = tl.load(entry + 6), tl.load(entry + 8)
-    out = tl.load(entry + 5).to(tl.pointer_type(tl.float32)) + n % inner * tl.load(entry + 7)
-    out += n // inner % middle * tl.load(entry + 9) + n // inner // middle * tl.load(entry + 10)
+    inner, middle = tl.load(entry + 5), tl.load(entry + 7)
+    out = tl.load(entry + 4).to(tl.pointer_type(tl.float32)) + n % inner * tl.load(entry + 6)
+    out += n // inner % middle * tl.load(entry + 8) + n // inner // middle * tl.load(entry + 9)
     tl.store(out, tl.load(out, inside, 0.0) + tl.sum(total, 0), inside)

@@ -78,7 +78,7 @@ def _can_shift(pair: Pair) -> bool:
 
 
 def _shifted_products(pair: Pair, window: Window, dtype: torch.dtype) -> Tensor:
-    """Copy patches along all axes but the first, whose taps are then overlapping views: a third of the copying at 3×3."""
+    """Copy patches along all axes but the first, whose taps are then overlapping views of that one copy."""
     taps, gap = window.kernel_size[0], window.dilation[0]
     strips = patches(padded_pixels(pair.a, window, dtype), window, first_axis=1)[:, 0, 0]
     buffer, width = strips.new_empty(strips.shape[1:]), pair.inputs // taps

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from dpadv_kernels.allowance import add_allowance, kappa, row_norms, sq_mass_torch
+from dpadv_kernels.allowance import add_allowance, kappa, row_norms, sq_mass_torch, underflow_floor
 from dpadv_kernels.backend import Kernel, Value, block_size, cdiv, uses_triton
 from dpadv_kernels.pairs import Pair, Window, make_pair, matrix_chunks
-from dpadv_kernels.precision import result_dtype
+from dpadv_kernels.precision import full_precision, result_dtype
 from dpadv_kernels.tiles import (
     is_aligned,
     is_half,
@@ -31,18 +32,38 @@ def gram_sq_norms(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor:
     return _gram_triton(pair) if uses_triton(a, g) else _gram_torch(pair)
 
 
+# The terms cancel, so their errors must be bounded, and a dot product's bound grows with its length. Gram matrices
+# are therefore added up from products over a few columns: 128 with rounding, 64 on tensor cores, which truncate.
+_COLUMNS = 128
+
+
+def _relative_errors(pair: Pair, columns: int, dtype: torch.dtype) -> tuple[float, float]:
+    """Bound the error of an entry of each Gram matrix, as a share of the product of its two rows' norms."""
+    unit = torch.finfo(dtype).eps / 2
+    final_sum = 64
+    return (_COLUMNS + cdiv(pair.inputs, columns) + final_sum) * unit, (_COLUMNS + cdiv(pair.outputs, columns)) * unit
+
+
 def _gram_torch(pair: Pair) -> Tensor:
     dtype = result_dtype(pair.a, pair.g)
-    sq_mass = sq_mass_torch(pair)
     if pair.rows == 1:
-        return sq_mass * (1 + kappa(dtype))
-    # The terms cancel, and a library's fp32 product promises too little to bound what is left.
-    sq_norms = sq_mass.new_empty(pair.batch, dtype=torch.float64)
-    for examples, a, g in matrix_chunks(pair, torch.float64, scratch=pair.rows * (pair.outputs + 2 * pair.rows)):
-        terms = torch.bmm(a, a.mT).mul_(torch.bmm(g, g.mT))
-        torch.sum(terms.view(-1, pair.groups * pair.rows**2), 1, out=sq_norms[examples])
-    own_error = (pair.inputs + pair.outputs + pair.rows) * 2.0**-53
-    return sq_norms.add_(sq_mass, alpha=kappa(dtype) + own_error).to(dtype)
+        return sq_mass_torch(pair).mul_(1 + kappa(dtype))
+    a_error, g_error = _relative_errors(pair, _COLUMNS, dtype)
+    totals = []
+    with full_precision(pair.a.device):
+        for _, a, g in matrix_chunks(pair, dtype, scratch=pair.rows * (pair.outputs + 3 * pair.rows)):
+            (a_gram, a_norms), (g_gram, g_norms) = _gram_and_row_norms(a), _gram_and_row_norms(g)
+            total = (a_gram * g_gram).sum((1, 2), keepdim=True)
+            total.baddbmm_(a_norms @ g_gram.abs_(), a_norms.mT, alpha=a_error)
+            total.baddbmm_(g_norms @ a_gram.abs_(), g_norms.mT, alpha=g_error)
+            totals.append(total.add_((a_norms @ g_norms.mT).square_(), alpha=kappa(dtype)))
+    return torch.cat(totals).view(pair.batch, pair.groups).sum(1)
+
+
+def _gram_and_row_norms(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return [n, T, T] and [n, 1, T] for [n, T, width]."""
+    gram = functools.reduce(Tensor.add_, (torch.bmm(part, part.mT) for part in x.split(_COLUMNS, 2)))
+    return gram, (gram.diagonal(0, 1, 2) + underflow_floor(x.shape[2], x.dtype)).sqrt_().unsqueeze(1)
 
 
 def _gram_triton(pair: Pair) -> Tensor:
@@ -54,11 +75,10 @@ def _gram_triton(pair: Pair) -> Tensor:
     block_k = 64 if is_half(pair) and is_aligned(pair) else 32
     blocks = cdiv(pair.rows, block_t)
     parts = norms.new_empty((pair.batch, pair.groups * blocks * (blocks + 1) // 2))
-    # In units of 2⁻²⁴: 128 for one matrix instruction's chunk, 1 for each chunk added, 64 for the sum of the terms.
-    a_error = (128 + cdiv(pair.inputs, block_k) + 64) * 2.0**-24
-    g_error = (128 + cdiv(pair.outputs, block_k)) * 2.0**-24
+    a_error, g_error = _relative_errors(pair, block_k, torch.float32)
+    # Left to choose its own limit on registers, the assembler spills a few to fit one more program.
     _gram_kernel.launch(
-        parts.numel(), parts, a, g, norms, pair.groups, pair.rows, a_error, g_error, block_t, block_k, num_stages=3
+        parts.numel(), parts, a, g, norms, pair.groups, pair.rows, a_error, g_error, block_t, block_k, maxnreg=255
     )
     return add_allowance(parts, norms)
 

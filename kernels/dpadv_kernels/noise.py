@@ -1,7 +1,8 @@
 """Gaussian noise from the ChaCha20 stream, by Box-Muller with a 64-bit radius (its tails reach 9.49 σ).
 
 Noise comes in tiles. A tile takes HALF words from each of three lanes (the radius's high word, its low word, and the
-angle) and holds HALF cosine terms, then HALF sine terms. Each tensor starts a new tile and is filled in memory order.
+angle) and holds HALF cosine terms, then HALF sine terms. Each half holds word 0 of all its blocks, then word 1, and so
+on, which lets a GPU thread keep its block to itself. Each tensor starts a new tile and is filled in memory order.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dpadv_kernels.backend import Kernel, Value, cdiv, uses_triton
-from dpadv_kernels.chacha import RUN_BLOCKS, RUN_WORDS, advance, check_state, device_lane, host_lane
+from dpadv_kernels.chacha import BLOCK_WORDS, RUN_BLOCKS, RUN_WORDS, advance, check_state, device_lane, host_lane
 from dpadv_kernels.layout import memory_order
 from dpadv_kernels.table import find_row, make_table
 
@@ -78,7 +79,8 @@ def _host_noise(state: Tensor, tiles: int) -> Iterator[Tensor]:
 
 def box_muller(words: np.ndarray) -> Tensor:
     """Turn uint32 [3, tiles × HALF] (high word, low word, angle) into tiles × TILE normal values."""
-    high, low, angle = torch.from_numpy(words.astype(np.float32)).view(3, -1, HALF)
+    by_word = words.reshape(-1, RUN_BLOCKS, BLOCK_WORDS).transpose(0, 2, 1)
+    high, low, angle = torch.from_numpy(by_word.astype(np.float32, order="C")).view(3, -1, HALF)
     # fp32 keeps its relative precision near 0, which is where the tails come from.
     radius = high.add_(low.add_(0.5), alpha=2.0**-32).mul_(2.0**-32).log_().mul_(-2).sqrt_()
     angle.mul_(_TURN * 2.0**-32)
@@ -119,7 +121,7 @@ def _add_noise_kernel(table: Value, count: Value, state: Value, std: Value, scal
 @Kernel
 def add_half(entry: Value, start: Value, noise: Value, std: Value, scale: Value) -> Value:
     """Noise and scale half a tile of a sum in place. Return the result, and which of it exists."""
-    inside = tl.arange(0, HALF) < tl.minimum(tl.load(entry) - start, HALF).to(tl.int32)
+    inside = half_offsets() < tl.minimum(tl.load(entry) - start, HALF).to(tl.int32)
     sums = half_addresses(entry + 1, start)
     result = (tl.load(sums, inside, 0.0) + std * noise) * scale
     tl.store(sums, result, inside)
@@ -128,7 +130,12 @@ def add_half(entry: Value, start: Value, noise: Value, std: Value, scale: Value)
 
 @Kernel
 def half_addresses(address: Value, start: Value) -> Value:
-    return tl.load(address).to(tl.pointer_type(tl.float32)) + start + tl.arange(0, HALF)
+    return tl.load(address).to(tl.pointer_type(tl.float32)) + start + half_offsets()
+
+
+@Kernel
+def half_offsets() -> Value:
+    return tl.arange(0, BLOCK_WORDS)[:, None] * RUN_BLOCKS + tl.arange(0, RUN_BLOCKS)[None, :]
 
 
 @Kernel

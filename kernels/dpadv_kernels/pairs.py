@@ -61,7 +61,8 @@ def make_pair(a: Tensor, g: Tensor, window: Window | None) -> Pair:
     if not fits or a.device != g.device:
         expected = f"[B, V, Cin, *in] and [B, V, Cout, *out] for {window}" if window else "[B, T, D] and [B, T, P]"
         raise ValueError(
-            f"Got a {list(a.shape)} on {a.device} and g {list(g.shape)} on {g.device}; expected {expected}, on one device."
+            f"Got a {list(a.shape)} on {a.device} and g {list(g.shape)} on {g.device}; "
+            f"expected {expected}, on one device."
         )
     groups, kernel = (window.groups, window.kernel_size) if window else (1, ())
     channels = a.shape[2] // groups

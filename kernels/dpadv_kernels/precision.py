@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,21 +16,21 @@ def result_dtype(*tensors: Tensor) -> torch.dtype:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast, and the TF32 or bf16 shortcuts for fp32 products, which would round the operands."""
-    backends = torch.backends
-    switches = (
-        (backends.cuda.matmul, backends.cudnn.conv)
-        if device.type == "cuda"
-        else (backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
-    )
-    lowered = [(switch, value) for switch in switches if (value := switch.fp32_precision) in ("tf32", "bf16")]
-    try:
-        for switch, _ in lowered:
-            switch.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for switch, value in lowered:
-            switch.fp32_precision = value
+    backends: Any = torch.backends
+    on_cuda = device.type == "cuda"
+    switches = [backends.cuda.matmul] if on_cuda else [backends.mkldnn.matmul, backends.mkldnn.conv]
+    changes: list[tuple[Any, str, Any]] = [
+        (switch, "fp32_precision", "ieee") for switch in switches if switch.fp32_precision in ("tf32", "bf16")
+    ]
+    if on_cuda:
+        # cuDNN may convolve by FFT or Winograd, whose errors the allowance does not bound.
+        changes.append((backends.cudnn, "enabled", False))
+    with ExitStack() as stack:
+        for owner, name, value in changes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
 
 
 # PyTorch's CPU norm adds in sequence within each vector lane, so its error grows with the length of the row.
@@ -40,12 +41,12 @@ def sum_of_squares(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Sum the squares along the last dimension in one pass, to within a few dozen ulps at any length."""
     if x.stride(-1) != 1:
         return x.to(dtype).square().sum(-1)
+    if x.shape[-1] <= 2 * _RUN:
+        return torch.linalg.vector_norm(x, dim=-1, dtype=dtype).square_()
     whole = x.shape[-1] - x.shape[-1] % _RUN
-    total = torch.linalg.vector_norm(x[..., whole:], dim=-1, dtype=dtype).square_()
-    if whole:
-        runs = torch.linalg.vector_norm(x[..., :whole].unflatten(-1, (whole // _RUN, _RUN)), dim=-1, dtype=dtype)
-        total += runs.square_().sum(-1)
-    return total
+    runs = torch.linalg.vector_norm(x[..., :whole].unflatten(-1, (whole // _RUN, _RUN)), dim=-1, dtype=dtype)
+    total = runs.square_().sum(-1)
+    return total if whole == x.shape[-1] else total.add_(sum_of_squares(x[..., whole:], dtype))
 
 
 def drop_rows(x: Tensor, factors: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""How kernels read a pair: tiles of its [T, D] and [T, P] matrices, with a convolution's patches gathered on the fly."""
+"""How kernels read a pair: tiles of its [T, D] and [T, P] matrices, with patches gathered on the fly."""
 
 from __future__ import annotations
 
@@ -51,13 +51,14 @@ def product_tiling(pair: Pair, rows: int, half: bool) -> tuple[int, dict[str, in
 
     Tiles are [D, P], because Hopper's matrix instruction needs 64 rows and D is seldom smaller, while P often is.
     """
-    largest = 128 if half else 64
+    large = half and is_aligned(pair)  # Anything else would spill registers.
+    largest = 128 if large else 64
     block_d, block_p = block_size(pair.inputs, 64, largest), block_size(pair.outputs, 16, largest)
     tiles = pair.groups * cdiv(pair.inputs, block_d) * cdiv(pair.outputs, block_p)
     return tiles, {
         "BLOCK_D": block_d,
         "BLOCK_P": block_p,
-        "BLOCK_T": block_size(rows, 16, 64 if half and is_aligned(pair) else 32),
+        "BLOCK_T": block_size(rows, 16, 64 if large else 32),
         "num_warps": block_d // 16,
         "num_stages": 3,
     }

@@ -65,7 +65,7 @@ def contributions(route, a, g, window, max_norm):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("route", "rows", "width", "is_conv"),
-    [("gram", 1, 40, 0), ("gram", 2, 128, 0), ("gram", 36, 8, 1), ("direct", 64, 24, 0), ("dense", 16, 4, 1)],
+    [("gram", 1, 40, 0), ("gram", 2, 300, 0), ("gram", 36, 8, 1), ("direct", 64, 24, 0), ("dense", 16, 4, 1)],
 )
 def test_no_example_adds_more_than_the_limit(route, rows, width, is_conv, dtype, device):
     a, g = (x.to(device) for x in hostile_rows(dtype, rows, width))

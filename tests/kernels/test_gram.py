@@ -1,16 +1,15 @@
 import torch
 
 from dpadv_kernels import gram_sq_norms, rounding_allowance
-from dpadv_kernels.backend import uses_triton
 from dpadv_kernels.pairs import make_pair, matrix_chunks
 from tests.kernels.cases import CASES, assert_near, every_case, exact_sq_norms, on_torch
 
 
-def kernel_s_own_allowance(a, g, window):
-    """Return the bound that the kernel adds for its fp32 Gram matrices; the PyTorch version's are float64."""
+def own_error_bound(a, g, window):
+    """Return the bound on the errors of the fp32 Gram matrices themselves."""
     pair = make_pair(a.cpu(), g.cpu(), window)
     bound = torch.zeros(pair.batch, dtype=torch.float64)
-    if uses_triton(a) and pair.rows > 1 and not pair.is_empty:
+    if pair.rows > 1 and not pair.is_empty:
         for examples, a_rows, g_rows in matrix_chunks(pair, torch.float64):
             for x, other, ulps in ((a_rows, g_rows, 192), (g_rows, a_rows, 128)):
                 norms = x.norm(dim=2, keepdim=True)
@@ -22,10 +21,10 @@ def kernel_s_own_allowance(a, g, window):
 @every_case
 def test_gram_norms_are_exact_norms_plus_the_allowance(case, device):
     pair = case.make(device)
-    sq_norms, exact, own = gram_sq_norms(*pair), exact_sq_norms(*pair), kernel_s_own_allowance(*pair)
+    sq_norms, exact, own = gram_sq_norms(*pair), exact_sq_norms(*pair), own_error_bound(*pair)
     assert (sq_norms.cpu() >= exact).all()
     assert_near(sq_norms, exact + on_torch(rounding_allowance, *pair) + own)
-    assert_near(sq_norms, on_torch(gram_sq_norms, *pair) + own)
+    assert_near(sq_norms, on_torch(gram_sq_norms, *pair))
 
 
 def test_float64_stays_float64(device):

@@ -21,7 +21,7 @@ KEY = bytes(range(100, 132))
 
 
 def exact_box_muller(words):
-    high, low, angle = words.astype(np.float64).reshape(3, -1, 1, HALF)
+    high, low, angle = words.astype(np.float64).reshape(-1, 128, 16).swapaxes(1, 2).reshape(3, -1, 1, HALF)
     radius = np.sqrt(-2 * np.log((high * 2**32 + low + 0.5) / 2**64))
     turn = 2 * np.pi * angle / 2**32
     return torch.from_numpy(np.concatenate([radius * np.cos(turn), radius * np.sin(turn)], 1).ravel())
@@ -75,7 +75,8 @@ def test_the_host_supplies_more_tiles_than_it_holds_at_once():
 @Kernel
 def _transform_kernel(out, words):
     i = tl.arange(0, HALF)
-    high, low, angle = tl.load(words + i), tl.load(words + HALF + i), tl.load(words + 2 * HALF + i)
+    words += i % 128 * 16 + i // 128
+    high, low, angle = tl.load(words), tl.load(words + HALF), tl.load(words + 2 * HALF)
     cosines, sines = box_muller_device(high, low, angle)
     tl.store(out + i, cosines)
     tl.store(out + HALF + i, sines)

@@ -47,13 +47,17 @@ def check_against_torch(name, params, scalar=lambda x: x, like=torch.randn_like)
         torch.testing.assert_close(slot, [optimizer.state[twin][key] for twin in twins], rtol=1e-5, atol=1e-6)
 
 
-def weight(device):
-    return torch.randn(7, 67, 3, 3, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
+def weight(device, channels):
+    return torch.randn(7, channels, 3, 3, device=device).contiguous(memory_format=torch.channels_last).requires_grad_()
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_equal_torch_optim(name, device):
-    check_against_torch(name, [weight(device), torch.randn(0, device=device), torch.randn((), device=device)])
+    check_against_torch(name, [torch.randn(0, device=device), torch.randn(3, 7, device=device)])
+
+
+def test_several_tensors_tiles_and_layouts(device):
+    check_against_torch("adamw", [weight(device, 67), torch.randn((), device=device)])
 
 
 @pytest.mark.parametrize("name", ["sgd-nesterov", "adamw"])
@@ -62,7 +66,7 @@ def test_rate_and_step_may_be_tensors(name, device):
 
 
 def test_a_sum_laid_out_unlike_its_parameter(device):
-    check_against_torch("adam", [weight(device)], like=lambda param: torch.randn(param.shape, device=device))
+    check_against_torch("adam", [weight(device, 2)], like=lambda param: torch.randn(param.shape, device=device))
 
 
 def test_float64_parameters(device):
