@@ -25,7 +25,7 @@ def budget(
     if not 0 < sample_rate <= 1:
         raise ValueError(f"the sample rate, batch size / records, is {sample_rate:g}, but should be in (0, 1]")
     if steps is None and epochs is not None:
-        steps = epochs * round(1 / sample_rate)  # as `dpadv train` counts them
+        steps = epochs * round(records / batch_size if records and batch_size else 1 / sample_rate)  # as in training
     elif steps is None or epochs is not None:
         raise ValueError("give either --epochs or --steps")
 

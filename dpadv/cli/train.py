@@ -14,11 +14,11 @@ from dpadv.data import load_data, locate
 
 
 def train(
-    out: Annotated[Path, Option(help="The run's folder.")],
     data: Annotated[
         str, Option(help="digits, mnist, fashion-mnist, cifar10, an .npz file or an image folder.")
     ] = "digits",
     strategy: Annotated[str | None, Option(help="none, adv, dp or dp-adv.  [default: dp-adv]")] = None,
+    out: Annotated[Path | None, Option(help="The run's folder.  [default: runs/DATA-STRATEGY]")] = None,
     recipe: Annotated[str, Option(help="fast, paper, large-batch, or a TOML file (see `dpadv recipe`).")] = "fast",
     epochs: Annotated[int | None, Option(help="Instead of the recipe's.")] = None,
     batch_size: Annotated[int | None, Option(help="Expected batch size, instead of the recipe's.")] = None,
@@ -42,6 +42,7 @@ def train(
     chosen = Recipe.load(recipe, source, **{key: value for key, value in given.items() if value is not None})
     if not chosen.private and (epsilon is not None or delta is not None):
         raise ValueError(f"strategy {chosen.strategy} gives no privacy, whatever ε and δ are: use dp or dp-adv")
+    out = out or Path("runs") / f"{Path(source).stem}-{chosen.strategy}"
     leads = os.environ.get("RANK", "0") == "0"
     if "WORLD_SIZE" not in os.environ:  # under torchrun the trainer checks, so that all ranks stop together
         RunFolder(out.expanduser()).check_available(resume)

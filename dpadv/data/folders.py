@@ -76,7 +76,8 @@ def _decode(path: Path) -> Image.Image:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-                image = Image.fromarray(to_uint8(np.asarray(image), "it"))
+                values = np.asarray(image, np.uint16 if (file.format, file.mode) == ("PPM", "I") else None)
+                image = Image.fromarray(to_uint8(values, "it"))
             return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path}: not a readable image ({error}): replace or remove the file") from error

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
 
-import numpy as np
 from numpy.lib import format as npy
 
 from dpadv.data.splits import Data

@@ -1,6 +1,5 @@
 """Choices that depend on the device, so that users need not make them. None of them looks at private data."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from dpadv.data import Split
+from dpadv.gradients import map_examples
+from dpadv.gradients.batching import physical_batch_size
 
-_CPU_ACTIVATION_BYTES = 16 * 2**20
-_CPU_BATCH_RANGE = (16, 256)
-_CUDA_MAX_BATCH = 8192
+# On a CPU the tanh CNN's DP-Adv step measured fastest at 128, and 15 to 25% slower at 512.
+_MAX_IMAGES = {"cpu": 128, "cuda": 8192}
 
 
 class BatchTooLarge(MemoryError):
@@ -61,32 +61,12 @@ def kept_on(split: Split, device: torch.device) -> Split:
     return split
 
 
-def physical_batch_size(model: nn.Module, blank: Tensor, multiplicity: int) -> int:
-    """Records to a physical batch: what stays in cache on a CPU, and what fits in memory on a GPU."""
-    activations = _saved_bytes(model, blank) * multiplicity
-    if blank.device.type == "cuda":
-        # At worst a record holds activations, their gradients, a workspace as large, and a dense gradient.
-        per_record = 3 * activations + sum(p.nbytes for p in model.parameters() if p.requires_grad)
-        size = min(_CUDA_MAX_BATCH, _memory(blank.device) // 2 // per_record)
-    else:
-        low, high = (math.ceil(bound / multiplicity) for bound in _CPU_BATCH_RANGE)
-        size = min(high, max(low, _CPU_ACTIVATION_BYTES // activations))
-    return 1 << max(0, size.bit_length() - 1)
-
-
-def _saved_bytes(model: nn.Module, blank: Tensor) -> int:
-    """What autograd keeps for one image, weights aside."""
-    saved: dict[int, Tensor] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
-        return tensor.detach()
-
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model(blank.clone().requires_grad_())
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    total = sum(tensor.nbytes for address, tensor in saved.items() if address not in weights)
-    return max(total, blank.nbytes) // len(blank)
+def records_per_batch(model: nn.Module, blank: Tensor, multiplicity: int) -> int:
+    """The size of a physical batch: what stays in cache on a CPU, and what fits in memory on a GPU."""
+    with torch.no_grad():
+        map_examples(model, model, [blank.unsqueeze(1)], None)  # the engine measures the activations as it goes
+    images = min(physical_batch_size(model, blank), _MAX_IMAGES[blank.device.type])
+    return max(1, images // multiplicity)
 
 
 def _memory(device: torch.device) -> int:

@@ -54,4 +54,4 @@ def _usual_learning_rate(recipe: Recipe, batch_size: int) -> float:
     if not recipe.private:
         return 0.02
     # A step's length is rate x max_grad_norm, and its noise is in proportion to that over the batch size.
-    return 0.2 * min(1.0, batch_size / 2048) / recipe.max_grad_norm
+    return 0.2 * min(1.0, batch_size / 256) / recipe.max_grad_norm

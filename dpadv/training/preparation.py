@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from dpadv.internals import BatchNorm
 from dpadv.models import build_model, load_starting_weights
 from dpadv.models.cnn import Shape
 from dpadv.privacy.validation import refuse_batch_statistics, replace_batch_norm
@@ -20,7 +20,7 @@ def architecture(recipe: Recipe, shape: Shape, num_classes: int, given: nn.Modul
 
 def prepare_for_training(model: nn.Module, recipe: Recipe) -> None:
     """Load the starting weights, freeze what is not to be trained, and refuse what would leak."""
-    if recipe.private and recipe.batch_norm is None and any(isinstance(m, _BatchNorm) for m in model.modules()):
+    if recipe.private and recipe.batch_norm is None and any(isinstance(m, BatchNorm) for m in model.modules()):
         raise ValueError(
             "the model has BatchNorm, whose statistics mix records and are released without noise: set batch_norm "
             '(--batch-norm) to "frozen" to keep those of the starting weights, or to "group" to use GroupNorm'
@@ -40,7 +40,7 @@ def training_mode(model: nn.Module, recipe: Recipe) -> nn.Module:
     model.train()
     if recipe.batch_norm == "frozen":
         for module in model.modules():
-            if isinstance(module, _BatchNorm):
+            if isinstance(module, BatchNorm):
                 module.eval()
     return model
 

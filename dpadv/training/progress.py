@@ -1,9 +1,9 @@
 """The progress bar. It counts expected batch sizes, because the realised ones are private."""
 
 import math
-import time
 from collections.abc import Callable
 from datetime import timedelta
+from time import monotonic
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -23,7 +23,7 @@ class ProgressBar:
         live = shown and self._console.is_terminal
         self._bar = Progress(*columns, console=self._console, refresh_per_second=2, disable=not live)
         self._task = self._bar.add_task("starting", total=plan.steps, completed=first_step)
-        self._started = time.monotonic()
+        self._started = monotonic()
         self._epsilon, self._epsilon_step = 0.0, first_step
 
     def __enter__(self) -> "ProgressBar":
@@ -41,7 +41,7 @@ class ProgressBar:
         plan = self._plan
         if not self._shown or (self._bar.disable and steps_done % plan.steps_per_epoch):
             return
-        rate = (steps_done - self._first_step) / max(1e-9, time.monotonic() - self._started)  # steps a second
+        rate = (steps_done - self._first_step) / max(1e-9, monotonic() - self._started)  # steps a second
         parts = [f"epoch {math.ceil(steps_done / plan.steps_per_epoch)}/{plan.recipe.epochs}"]
         if self._epsilon_after is not None:
             if steps_done > self._epsilon_step:

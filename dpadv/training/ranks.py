@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dpadv.privacy.mechanism import sum_over_ranks, world
+
 T = TypeVar("T")
 
 
@@ -14,8 +16,7 @@ class Ranks:
     """Works as a world of one when torch.distributed is off."""
 
     def __init__(self) -> None:
-        on = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if on else (0, 1)
+        self.rank, self.size = world()
         # Control messages go between hosts' memory, so that they never wait for a GPU.
         self._control = dist.new_group(backend="gloo") if self.size > 1 else None
 
@@ -50,10 +51,9 @@ class Ranks:
 
     def sum_gradients(self, model: nn.Module) -> None:
         """One reduction for a non-private step. The private one's is in the mechanism."""
-        if self.size == 1:
-            return
-        params = [p for p in model.parameters() if p.requires_grad]
-        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in params])
-        dist.all_reduce(flat)
-        for param, part in zip(params, flat.split([p.numel() for p in params]), strict=True):
-            param.grad = torch.empty_like(param).copy_(part.view(param.shape))
+        if self.size > 1:
+            params = [param for param in model.parameters() if param.requires_grad]
+            gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+            sum_over_ranks(gradients)
+            for param, gradient in zip(params, gradients, strict=True):
+                param.grad = gradient

@@ -18,8 +18,8 @@ def privacy_statement(figures: dict[str, Any]) -> list[str]:
         )
         if delta * count >= 1:
             paragraphs.append(
-                f"Warning: δ = {delta:g} is not below 1/N = {1 / count:.2g}. A method that published {delta * count:.0f} "
-                "of the records outright, on average, would meet such a δ. Use a smaller one for sensitive data."
+                f"Warning: δ = {delta:g} is not below 1/N = {1 / count:.2g}. A method that published about "
+                f"{delta * count:.0f} of the records outright would meet it. Use a smaller δ for sensitive data."
             )
     elif label_epsilon is None:
         return ["This model was trained without differential privacy. Its weights can reveal training records."]

@@ -24,7 +24,7 @@ from dpadv.training.checkpoint import Checkpoint, Identity, digest, load_checkpo
 from dpadv.training.evaluation import PUBLIC_KEY, Evaluator
 from dpadv.training.feed import Feed
 from dpadv.training.files import FORMAT_VERSION, RunFolder, folder_lock, write_atomically, write_json
-from dpadv.training.hardware import BatchTooLarge, halved, kept_on, physical_batch_size, pick_device
+from dpadv.training.hardware import BatchTooLarge, halved, kept_on, pick_device, records_per_batch
 from dpadv.training.plan import make_plan
 from dpadv.training.preparation import architecture, choose_memory_format, prepare_for_training, training_mode
 from dpadv.training.progress import ProgressBar
@@ -83,7 +83,8 @@ class Trainer:
             prepare_for_training(self.model, self.recipe)
             blank = torch.zeros(2, *self.data.shape, device=self.device)
             self._memory_format = choose_memory_format(self.model.to(self.device), blank, len(self.data.classes))
-            self._physical_batch = physical_batch or physical_batch_size(self.model, blank, self.recipe.multiplicity)
+            suited = records_per_batch(self.model, blank, self.recipe.multiplicity)
+        self._physical_batch = physical_batch or suited
 
     def fit(self) -> Result:
         if self._started:

@@ -19,7 +19,7 @@ def make_views(model: nn.Module, x: Tensor, y: Tensor, plan: Plan, step: int, at
     if recipe.adversarial:
         attack = recipe.attack_in_training().build(plan.radius_share_at(step))
         with torch.autocast(x.device.type, torch.bfloat16, enabled=has_native_bf16(x.device)):
-            x = attack(model, x, y, key=attack_key)
+            x = attack(model, x, y, key=attack_key, check_bounds=False)
     return x.unflatten(0, (-1, count))
 
 
