@@ -27,7 +27,7 @@ def proportion(hits: float, trials: float, z: float = Z) -> Estimate:
 
 
 def share_true(flags: np.ndarray) -> Estimate:
-    return proportion(np.count_nonzero(flags), len(flags))
+    return proportion(int(np.count_nonzero(flags)), len(flags))
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:

@@ -11,17 +11,16 @@ from torch import Tensor, nn
 from dpadv.attacks import FGSM, PGD, survives
 from dpadv.audit.autoattack import attack_names, survives_autoattack, why_not
 from dpadv.audit.cache import NO_CACHE, Cache
-from dpadv.audit.intervals import Estimate, share_true
+from dpadv.audit.intervals import Estimate, proportion, share_true
 from dpadv.audit.records import BatchWork, Records, as_records, map_batches, predict
 from dpadv.training.evaluation import PUBLIC_KEY
 
 CURVE_SCALES = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 CURVE_IMAGES = 500
-# AutoAttack takes a few points off most PGD figures. Ten points, or half of the figure, is more than that.
-MASKING_GAP = 0.10
+# AutoAttack takes a few points off most PGD figures. Masking is a loss of half the figure: two points at the
+# least, and ten points always suffice.
 MASKING_SHARE = 0.5
-# A gap that a few images could account for is never flagged.
-MASKING_CERTAIN_GAP = 0.02
+MASKING_GAPS = (0.02, 0.10)
 
 
 @dataclass(frozen=True)
@@ -124,10 +123,10 @@ def audit_robustness(
 
 
 def masks_gradients(survives_pgd: np.ndarray, survives_auto: np.ndarray) -> bool:
-    """Whether AutoAttack falls well below PGD on the same images."""
-    gap = survives_pgd.mean() - survives_auto.mean()
-    certain = share_true(survives_pgd & ~survives_auto).low > MASKING_CERTAIN_GAP
-    return bool(certain and gap >= min(MASKING_GAP, MASKING_SHARE * survives_pgd.mean()))
+    """Whether AutoAttack falls well below PGD on the same images, by more than their sampling explains."""
+    fallen = np.count_nonzero(survives_pgd) - np.count_nonzero(survives_auto)
+    gap = proportion(max(0, int(fallen)), len(survives_pgd)).low
+    return bool(gap > np.clip(MASKING_SHARE * survives_pgd.mean(), *MASKING_GAPS))
 
 
 def shuffled(records: Records, limit: int | None) -> Records:

@@ -102,7 +102,7 @@ def paper_attack(scores: np.ndarray) -> PaperProtocol | None:
         return None
     ordered = np.sort(scores, axis=None)
     cuts = np.append(ordered[1:] != ordered[:-1], True)
-    signs = np.random.default_rng(0).permuted(np.tile(np.int8([1, -1]), (SHUFFLES, len(scores))), axis=1)
+    signs = np.random.default_rng(0).permuted(np.tile(np.array([1, -1], np.int8), (SHUFFLES, len(scores))), axis=1)
     by_chance = 0.5 + signs.cumsum(axis=1, dtype=np.int32)[:, cuts].max(axis=1) / scores.size
     return PaperProtocol(
         guesses=grade(scores > best_threshold(scores)[0]),

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from scipy import special
+
 from dpadv.audit.canaries import CanaryAudit
 from dpadv.audit.intervals import Estimate
 from dpadv.audit.membership import Membership
@@ -71,7 +73,7 @@ def judge(
         gradient_masking=auto.gradient_masking if auto else None,
         findings=[
             _on_the_promise(canaries, epsilon, delta, label_epsilon),
-            _on_membership(membership),
+            _on_membership(membership, epsilon, delta),
             _on_robustness(robustness),
         ],
     )
@@ -107,7 +109,7 @@ def _on_the_promise(
     )
 
 
-def _on_membership(membership: Membership) -> Finding:
+def _on_membership(membership: Membership, epsilon: float | None, delta: float | None) -> Finding:
     strongest, accuracy = membership.strongest, membership.accuracy
     if strongest is None or accuracy is None:
         return Finding(
@@ -122,9 +124,14 @@ def _on_membership(membership: Membership) -> Finding:
     if areas := {name: auc.value for name in membership.above_chance if (auc := membership.attacks[name].auc)}:
         best = max(areas, key=areas.__getitem__)
         detail += f" Over all records, {ATTACK_NAMES[best]} has an AUC of {areas[best]:.1%}, more than luck explains."
-    if membership.leak_detected:
-        return Finding("bad", "The model leaks who was in its training set.", detail)
-    return Finding("good", "No membership leak was detected.", detail)
+    if not membership.leak_detected:
+        return Finding("good", "No membership leak was detected.", detail)
+    if epsilon is not None and delta is not None:
+        allowed = 1 - (1 - delta) * special.expit(-epsilon)
+        detail += f" The promised ε allows an attack up to {allowed:.1%} accuracy."
+        if accuracy.low <= allowed:
+            return Finding("open", "Some membership leakage is measurable, within the promise.", detail)
+    return Finding("bad", "The model leaks who was in its training set.", detail)
 
 
 def _on_robustness(robustness: Robustness) -> Finding:

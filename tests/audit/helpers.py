@@ -1,12 +1,16 @@
 """Tiny data that a model can learn by heart in a moment."""
 
+import itertools
 import json
+import os
+import signal
 from html.parser import HTMLParser
 
 import torch
 from torch import nn
 
 from dpadv.audit.options import AuditOptions
+from dpadv.audit.run import audit_run
 from dpadv.data import Data, Split
 from dpadv.training import Recipe
 
@@ -56,3 +60,11 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += f" {data}"
+
+
+def audit_until_killed(folder, writes):
+    """For a child process, which dies in the middle of writing its `writes`-th file."""
+    counter = itertools.count(1)
+    os.fsync = lambda _: next(counter) == writes and os.kill(os.getpid(), signal.SIGKILL)
+    torch.set_num_threads(1)
+    audit_run(folder, QUICK, data=noise_data())

@@ -61,7 +61,14 @@ def test_a_model_without_useful_gradients_is_flagged(short_autoattack):
 
 @pytest.mark.parametrize(
     ("pgd", "auto", "images", "flagged"),
-    [(500, 450, 1000, False), (500, 380, 1000, True), (80, 10, 1000, True), (2, 0, 100, False), (0, 0, 100, False)],
+    [
+        (500, 450, 1000, False),
+        (500, 380, 1000, True),
+        (80, 10, 1000, True),
+        (35, 24, 100, False),
+        (2, 0, 100, False),
+        (0, 0, 100, False),
+    ],
 )
 def test_only_a_large_and_certain_gap_is_masking(pgd, auto, images, flagged):
     assert masks_gradients(np.arange(images) < pgd, np.arange(images) < auto) is flagged

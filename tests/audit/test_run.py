@@ -1,6 +1,8 @@
 import base64
 import json
+import multiprocessing
 import shutil
+import signal
 import sys
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -14,7 +16,17 @@ from dpadv.audit.retraining import joined
 from dpadv.data import Data
 from dpadv.training import Trainer, folder_lock
 from dpadv.training.state import TrainingState
-from tests.audit.helpers import NO_TRAINING, QUICK, Page, memorising_recipe, mlp, noise_data, quick_recipe, strict_json
+from tests.audit.helpers import (
+    NO_TRAINING,
+    QUICK,
+    Page,
+    audit_until_killed,
+    memorising_recipe,
+    mlp,
+    noise_data,
+    quick_recipe,
+    strict_json,
+)
 
 CLASSES = ("<script>alert(1)</script>", r"$\frac{1$ or $2", "猫 & {{ 7*7 }}", "bell\x07\udcff")
 DATA = noise_data(classes=CLASSES)
@@ -178,3 +190,16 @@ def test_a_tiny_run_without_pyautoattack_reports_what_is_missing(tmp_path, monke
     text = Page(tmp_path / "confidential" / "report.html").text
     assert "Not enough data for membership inference" in text
     assert "pyautoattack is not installed" in text
+
+
+def test_an_audit_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, no_page):
+    Trainer(quick_recipe(), noise_data(), out=tmp_path / "a" / "run", seed=0).fit()
+    killed = shutil.copytree(tmp_path / "a", tmp_path / "b") / "run"
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["dpadv.audit.run", "torch._dynamo"])
+    for writes in (1, 4, 5, 3, 8, 5, 9, 7):
+        child = processes.Process(target=audit_until_killed, args=(killed, writes))
+        child.start()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+    assert audit_run(killed, QUICK, data=noise_data()) == audit_run(tmp_path / "a" / "run", QUICK, data=noise_data())

@@ -25,7 +25,7 @@ SMOOTHING = 10
 MAX_BARS = 20
 CHANCE: dict[str, Any] = {"color": "#777777", "linestyle": ":", "linewidth": 1}
 STYLE = {
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+    "axes.prop_cycle": f"cycler(color={COLOURS})",
     "axes.axisbelow": True,
     "axes.grid": True,
     "axes.spines.right": False,
