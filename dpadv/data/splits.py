@@ -32,7 +32,7 @@ class Split:
     def of(cls, store: np.ndarray | Callable[[int], np.ndarray], labels: np.ndarray) -> Split:
         """From clean uint8 N x H x W x C pixels (or a reader of one such image) and int64 labels."""
         height, width, channels = store(0).shape if callable(store) else store.shape[1:]
-        held = store if callable(store) else torch.from_numpy(np.require(store, requirements="CW"))
+        held = store if callable(store) else torch.from_numpy(np.require(store, requirements=["C", "W"]))
         return cls(held, torch.arange(len(labels)), torch.from_numpy(labels), (channels, height, width))
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpadv.training.files import FORMAT_VERSION, check_format_version, write_atomically
 
@@ -61,6 +62,12 @@ def digest(tensors: Mapping[str, Tensor], text: str = "") -> str:
         hashed.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hashed.hexdigest()
+
+
+def architecture_digest(model: nn.Module) -> str:
+    layers = [f"{type(module).__qualname__}({module.extra_repr()})" for module in model.modules()]
+    shapes = [(name, tuple(param.shape), param.requires_grad) for name, param in model.named_parameters()]
+    return digest({}, re.sub(r"0x[0-9a-f]+", "", f"{layers}{shapes}"))  # addresses differ between processes
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:

@@ -30,28 +30,30 @@ class Evaluator:
             key = starts.key("evaluation", int(indices[0]))
             return survives(model, x, split.labels[indices].to(self.device), attack, batch_size=len(x), key=key)
 
-        results = self._map(right, split, ranks.share(torch.arange(len(split))))
-        return sum(ranks.gather(sum(int(part.sum()) for part in results))) / len(split)
+        share = ranks.share(torch.arange(len(split)))
+        correct = self._fill(torch.empty(len(share), dtype=torch.bool), right, split, share)
+        return sum(ranks.gather(int(correct.sum()))) / len(split)
 
     def probe(self, model: nn.Module, data: Data) -> dict[str, Tensor]:
         """Logits and true labels of the same few thousand records of each split. Confidential."""
         tensors = {}
         for name, split in (("train", data.train), ("test", data.test)):
             indices = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:PROBE_SIZE]
-            with torch.no_grad():
-                tensors[f"{name}_logits"] = torch.cat(self._map(lambda x, _: model(x), split, indices))
+            logits = torch.empty(len(indices), len(data.classes), device=self.device)
+            tensors[f"{name}_logits"] = self._fill(logits, lambda x, _: model(x), split, indices)
             tensors[f"{name}_labels"] = split.labels[indices]
         return tensors
 
-    def _map(self, function: Callable[[Tensor, Tensor], Tensor], split: Split, indices: Tensor) -> list[Tensor]:
-        results = []
-        with secret_rng(PUBLIC_KEY, self.device):
-            while len(indices):
-                part = indices[: self.batch_size]
+    def _fill(self, out: Tensor, function: Callable[[Tensor, Tensor], Tensor], split: Split, indices: Tensor) -> Tensor:
+        """Set `out` to `function(images, indices)`, batch by batch. A list of small results would fragment the heap."""
+        done = 0
+        with secret_rng(PUBLIC_KEY, self.device), torch.no_grad():
+            while len(part := indices[done : done + self.batch_size]):
                 try:
                     with memory_guard():
-                        results.append(function(to_float(split.pixels(part).to(self.device), self.memory_format), part))
-                    indices = indices[len(part) :]
+                        images = to_float(split.pixels(part).to(self.device), self.memory_format)
+                        out[done : done + len(part)] = function(images, part)
+                    done += len(part)
                 except BatchTooLarge:
                     self.batch_size = halved(self.batch_size)
-        return results
+        return out

@@ -54,6 +54,17 @@ def has_native_bf16(device: torch.device) -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
+@contextmanager
+def repeatable_convolutions(wanted: bool) -> Iterator[None]:
+    """Keep cuDNN to the algorithms that give the same result every time."""
+    usual = torch.backends.cudnn.deterministic
+    torch.backends.cudnn.deterministic = usual or wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.deterministic = usual
+
+
 def kept_on(split: Split, device: torch.device) -> Split:
     """The split on the device, unless it would take over a quarter of its memory."""
     if device.type == "cuda" and isinstance(split.store, Tensor) and split.store.nbytes <= _memory(device) // 4:

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from dpadv.training.plan import Plan
 
-_EPSILON_SECONDS = 20  # the accountant takes about 0.1 s, so it is asked ahead and seldom
+_EPSILON_SECONDS = 10  # the accountant takes about 0.1 s, so it is asked ahead and seldom
 
 
 class ProgressBar:

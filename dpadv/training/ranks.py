@@ -18,7 +18,7 @@ class Ranks:
     def __init__(self) -> None:
         self.rank, self.size = world()
         # Control messages go between hosts' memory, so that they never wait for a GPU.
-        self._control = dist.new_group(backend="gloo") if self.size > 1 else None
+        self._control: Any = dist.new_group(backend="gloo") if self.size > 1 else None
 
     @property
     def leads(self) -> bool:

@@ -32,13 +32,16 @@ def read_recipe(source: str | Path, data: object) -> tuple[str, dict[str, Any]]:
     if isinstance(source, str) and source == path.stem:
         return f"recipe {source!r}", tomllib.loads(shipped_recipe(source, data))
     try:
-        return str(path), tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise ValueError(f"{path}: cannot read the recipe ({error.strerror}): check the path") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"{path}: not UTF-8 text, which TOML requires: save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path}: not valid TOML: {error}") from error
+    if not table:
+        raise ValueError(f"{path}: holds no settings, as a failed save leaves it: start from `dpadv recipe`")
+    return str(path), table
 
 
 def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

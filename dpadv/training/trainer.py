@@ -1,6 +1,5 @@
 """`Trainer`: one run from a recipe and data to a released model, surviving crashes on the way."""
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import nn
 
 from dpadv.data import NAMED_SETS, Data, load_data
 from dpadv.privacy.accounting import calibrate_noise, compute_epsilon
@@ -20,11 +19,26 @@ from dpadv.privacy.randomized_response import randomized_response
 from dpadv.privacy.randomness import Secrets, secret_rng
 from dpadv.training.algorithm import dp_adv
 from dpadv.training.baseline import without_privacy
-from dpadv.training.checkpoint import Checkpoint, Identity, digest, load_checkpoint, on_host, save_checkpoint
+from dpadv.training.checkpoint import (
+    Checkpoint,
+    Identity,
+    architecture_digest,
+    digest,
+    load_checkpoint,
+    on_host,
+    save_checkpoint,
+)
 from dpadv.training.evaluation import PUBLIC_KEY, Evaluator
 from dpadv.training.feed import Feed
 from dpadv.training.files import FORMAT_VERSION, RunFolder, folder_lock, write_atomically, write_json
-from dpadv.training.hardware import BatchTooLarge, halved, kept_on, pick_device, records_per_batch
+from dpadv.training.hardware import (
+    BatchTooLarge,
+    halved,
+    kept_on,
+    pick_device,
+    records_per_batch,
+    repeatable_convolutions,
+)
 from dpadv.training.plan import make_plan
 from dpadv.training.preparation import architecture, choose_memory_format, prepare_for_training, training_mode
 from dpadv.training.progress import ProgressBar
@@ -67,6 +81,8 @@ class Trainer:
             raise ValueError("resume needs the folder of the run: pass `out`")
         if physical_batch is not None and physical_batch < 1:
             raise ValueError(f"physical_batch is {physical_batch}, but should be at least 1")
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module  # the trainer reduces gradients itself, once a step
         self.device = pick_device(device)
         self.data = _as_data(data)
         self.plan = make_plan(recipe if model is None else recipe.replace(model=CUSTOM_MODEL), len(self.data.train))
@@ -92,7 +108,7 @@ class Trainer:
         self._started = True
         self._ranks = Ranks()
         self._state = TrainingState(self.model, self.plan)
-        with ExitStack() as held:
+        with ExitStack() as held, repeatable_convolutions(self._seed is not None):
             self._begin(held)
             folder = self._folder
             finished = self._ranks.from_leader(
@@ -106,12 +122,10 @@ class Trainer:
     def _begin(self, held: ExitStack) -> None:
         """Bring every rank to the same state and keys: rank 0's checkpoint, or its fresh start."""
         identified = self._folder is not None or self._seed is not None or self._ranks.size > 1
-        layers = [f"{type(module).__qualname__}({module.extra_repr()})" for module in self.model.modules()]
-        shapes = [(name, tuple(p.shape), p.requires_grad) for name, p in self.model.named_parameters()]
         identity = Identity(
             recipe=self.recipe.model_dump(mode="json"),
             data=data_digest(self.data) if identified else "",
-            architecture=digest({}, re.sub(r"0x[0-9a-f]+", "", f"{layers}{shapes}")),
+            architecture=architecture_digest(self.model),
             seed_check=None if self._seed is None else Secrets(self._seed).key("seed check")[0],
         )
         if any(other != identity for other in self._ranks.gather(identity)):
@@ -126,10 +140,10 @@ class Trainer:
         )
         context = self.recipe.model_dump_json(), identity.architecture, start.starting_weights, identity.data
         self._secrets = Secrets(seed, *context)
-        self._labels = {name: tensor for name, tensor in start.tensors.items() if name == "labels"}
+        self._noisy_labels = start.tensors.get("labels")  # a second draw would spend label_epsilon again
         self._start = replace(start, tensors={})
-        if self.recipe.label_epsilon is not None and not self._labels:
-            self._labels["labels"] = randomized_response(
+        if self.recipe.label_epsilon is not None and self._noisy_labels is None:
+            self._noisy_labels = randomized_response(
                 self.data.train.labels,
                 epsilon=self.recipe.label_epsilon,
                 categories=len(self.data.classes),
@@ -165,7 +179,8 @@ class Trainer:
             self.data, train=kept_on(self.data.train, self.device), test=kept_on(self.data.test, self.device)
         )
         size = ranks.from_leader(lambda: self._physical_batch)
-        feed = Feed(replace(data.train, **self._labels), self._secrets, ranks, self.device, self._memory_format, size)
+        train = data.train if self._noisy_labels is None else replace(data.train, labels=self._noisy_labels)
+        feed = Feed(train, self._secrets, ranks, self.device, self._memory_format, size)
         evaluator = Evaluator(self.device, self._memory_format, size * self.recipe.multiplicity)
         epsilon_after = self._epsilon_after if self.recipe.private else None
         with ProgressBar(self.plan, state.steps_done, epsilon_after, self._progress and ranks.leads) as bar:
@@ -195,13 +210,13 @@ class Trainer:
                 if remainder == 0:
                     self._end_epoch(epoch, evaluator, data)
                 bar.show(state.steps_done)
-                heard, due = zip(
-                    *ranks.gather((signals[:1], time.monotonic() - saved_at >= self._checkpoint_seconds)), strict=True
-                )
-                if any(heard) or due[0] or state.steps_done == self.plan.steps:
+                # Ranks must save and stop together, whichever of them got the signal.
+                overdue = time.monotonic() - saved_at >= self._checkpoint_seconds
+                heard, due = zip(*ranks.gather((max(signals, default=0), overdue)), strict=True)
+                if any(heard) or any(due) or state.steps_done == self.plan.steps:
                     saved_at = self._save()
                 if any(heard):
-                    signals += max(heard)
+                    signals.append(max(heard))
                     break
 
     def _steps(self, feed: Feed) -> Iterator[int]:
@@ -238,7 +253,9 @@ class Trainer:
     def _save(self) -> float:
         """Write a checkpoint, and return the time."""
         if folder := self._folder:
-            tensors: dict[str, Tensor] = {**self._state.tensors(), **self._labels}
+            tensors = self._state.tensors()
+            if self._noisy_labels is not None:
+                tensors["labels"] = self._noisy_labels
             checkpoint = replace(self._start, steps_done=self._state.steps_done, tensors=tensors)
             self._ranks.from_leader(lambda: save_checkpoint(folder.checkpoint, checkpoint))
         return time.monotonic()

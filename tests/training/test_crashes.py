@@ -45,12 +45,13 @@ RECIPES = {
 }
 
 
-def train_until_killed(folder, recipe, watched, calls):
+def train_until_killed(folder, recipe, earliest_step, watched, calls):
     """SIGKILL at a chosen call or return within the watched source files: anywhere, even inside a write."""
     remaining = itertools.count(calls, -1)
 
     def count(frame, _event, _argument):
-        if frame.f_code.co_filename.startswith(watched) and next(remaining) == 0:
+        armed = hasattr(trainer, "_state") and trainer._state.steps_done >= earliest_step
+        if armed and frame.f_code.co_filename.startswith(watched) and next(remaining) == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
     trainer = Trainer(recipe, tiny_data(), out=folder, seed=SEED, resume=True, device="cpu", checkpoint_seconds=0)
@@ -65,15 +66,15 @@ def test_a_run_killed_at_many_random_moments_ends_as_an_unbroken_one(tmp_path, n
         fit(RECIPES[name], out=tmp_path / "unbroken", seed=SEED)
     chance, folder, stopped_at = random.Random(name), tmp_path / "killed", []
     for attempt in itertools.count():
-        watched, most = chance.choice([(files.__file__, 160), (str(Path(files.__file__).parent), 1200)])
+        watched, most = chance.choice([(files.__file__, 90), (str(Path(files.__file__).parent), 900)])
         (status,) = run_children(
-            (train_until_killed, folder, RECIPES[name], watched, chance.randrange(most + 10 * attempt))
+            (train_until_killed, folder, RECIPES[name], attempt // 4, watched, chance.randrange(most))
         )
         if status == 0:
             break
         assert status == -signal.SIGKILL
         stopped_at.append(load_checkpoint(folder / CHECKPOINT).steps_done if (folder / CHECKPOINT).exists() else 0)
-    assert stopped_at == sorted(stopped_at) and len(stopped_at) >= 8 and len(set(stopped_at)) >= 4
+    assert stopped_at == sorted(stopped_at) and len(stopped_at) >= 20 and len(set(stopped_at)) >= 5
     expected = {path.relative_to(tmp_path / "unbroken"): data for path, data in contents(tmp_path / "unbroken").items()}
     assert {path.relative_to(folder) for path in contents(folder)} == set(expected)
     assert all((folder / path).read_bytes() == data for path, data in expected.items() if str(path) != CHECKPOINT)

@@ -61,6 +61,17 @@ def test_two_ranks_equal_one_with_noise_off_even_when_shares_are_empty(on_two_ra
     torch.testing.assert_close(first[0], weights, atol=1e-4, rtol=0)
 
 
+def wrapped_in_ddp(strategy):
+    with noise_multiplier(0.0):
+        wrapped = torch.nn.parallel.DistributedDataParallel(steady_model())
+        return flat(fit(tiny_recipe(strategy=strategy), model=wrapped, seed=SEED).model)
+
+
+@pytest.mark.parametrize("strategy", ["dp", "none"])
+def test_a_ddp_wrapper_changes_nothing(on_two_ranks, strategy):
+    torch.testing.assert_close(on_two_ranks(wrapped_in_ddp, strategy)[1], noiseless(strategy)[0])
+
+
 def test_the_noise_is_added_once_in_total(on_two_ranks):
     first, second = on_two_ranks(noise_of)
     assert torch.equal(first, second) and first.std() == pytest.approx(1, abs=0.05)

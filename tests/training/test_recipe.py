@@ -46,6 +46,7 @@ def test_overrides_beat_strategy_tables_which_beat_the_rest(tmp_path):
         ("[attack]\nradios = 0.1", "unknown key 'attack.radios': did you mean 'radius'"),
         ("[none]\nlearningrate = 1", "did you mean 'learning_rate'"),
         ("[dp_adv]\nepochs = 1", "unknown key 'dp_adv'"),
+        ("", "holds no settings"),
         ("dp = true", "dp must be a table"),
         ("attack = 3", "attack is 3, but should be a table"),
         ('epochs = "3"', "epochs is '3', but should be a valid integer"),
