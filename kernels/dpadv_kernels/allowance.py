@@ -28,12 +28,18 @@ def rounding_allowance(a: Tensor, g: Tensor, window: Window | None = None) -> Te
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=result_dtype(a, g))
     if uses_triton(a, g):
-        return add_allowance(None, row_norms(pair, *operands(pair)))
+        return add_allowance(None, row_norms(pair, *operands(pair)), 1.0)
     return kappa(result_dtype(a, g)) * sq_mass_torch(pair)
 
 
 def kappa(dtype: torch.dtype) -> float:
     return 8 * torch.finfo(dtype).eps
+
+
+def slack(rows: int, dtype: torch.dtype) -> float:
+    """Multiplies a squared norm, to cover the part of a long sum's rounding error that lies along the gradient."""
+    error = min(rows + 2, 128) * torch.finfo(dtype).eps
+    return 1 + error**2 / kappa(dtype)
 
 
 def underflow_floor(width: int, dtype: torch.dtype) -> float:
@@ -75,15 +81,15 @@ def row_norms(pair: Pair, a: Operand, g: Operand) -> Tensor:
     return norms
 
 
-def add_allowance(parts: Tensor | None, norms: Tensor, copies: float = 0) -> Tensor:
-    """Return [B]: the sum of each row of `parts`, plus (κ + copies) × the squared mass that `row_norms` gave."""
+def add_allowance(parts: Tensor | None, norms: Tensor, scale: float, copies: float = 0) -> Tensor:
+    """Return [B]: scale × (the sum of each row of `parts` + (κ + copies) × the squared mass of `row_norms`)."""
     batch, groups, _, rows = norms.shape
     out = norms.new_empty(batch)
     block_g = block_size(groups, 1, 64)
     count = 0 if parts is None else parts.shape[1]
     weight = kappa(torch.float32) + copies
     _total_kernel.launch(
-        batch, out, out if parts is None else parts, count, norms, groups, rows, weight, block_g, 1024 // block_g
+        batch, out, out if parts is None else parts, count, norms, groups, rows, weight, scale, block_g, 1024 // block_g
     )
     return out
 
@@ -129,6 +135,7 @@ def _total_kernel(
     groups: Value,
     rows: Value,
     weight: Value,
+    scale: Value,
     BLOCK_G: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
@@ -143,4 +150,4 @@ def _total_kernel(
             mass += tl.load(at, inside, 0.0) * tl.load(at + rows, inside, 0.0)
         masses = tl.sum(mass, 1)
         sq_mass += tl.sum(masses * masses)
-    tl.store(out + example, sum_run(parts + example * count, count) + weight * sq_mass)
+    tl.store(out + example, scale * (sum_run(parts + example * count, count) + weight * sq_mass))

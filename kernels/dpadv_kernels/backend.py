@@ -75,7 +75,7 @@ class Kernel:
         return self._jitted[interpreted]
 
 
-INTERPRETED = False  # For importing: kernels see the real value.
+INTERPRETED = False  # Only a name to import: `Kernel` gives each function the real value.
 
 
 @functools.cache

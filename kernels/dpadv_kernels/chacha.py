@@ -95,11 +95,15 @@ def device_lane(state: Value, lane: Value, run: Value) -> Value:
     """Return [word, block] for the `run`-th RUN_BLOCKS blocks of one lane, counting from the state's position."""
     counter = tl.load(state + COUNTER) + run.to(tl.int64) * RUN_BLOCKS + tl.arange(0, RUN_BLOCKS)
     zero = tl.zeros((RUN_BLOCKS,), tl.uint32)
-    start = (zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574)
-    for i in tl.static_range(8):
-        start += (zero + tl.load(state + i).to(tl.uint32),)
-    start += (counter.to(tl.uint32), (counter >> 32).to(tl.uint32))
-    start += (zero + (tl.load(state + 9) ^ lane).to(tl.uint32), zero + tl.load(state + 10).to(tl.uint32))
+    sigma = (zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574)
+    key = [zero + tl.load(state + i).to(tl.uint32) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+    nonce = (zero + (tl.load(state + 9) ^ lane).to(tl.uint32), zero + tl.load(state + 10).to(tl.uint32))
+    start = (
+        sigma[0], sigma[1], sigma[2], sigma[3],
+        key[0], key[1], key[2], key[3],
+        key[4], key[5], key[6], key[7],
+        counter.to(tl.uint32), (counter >> 32).to(tl.uint32), nonce[0], nonce[1],
+    )  # fmt: skip
 
     x = start
     for _ in range(10):

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from dpadv_kernels.allowance import add_allowance, kappa, row_norms, sq_mass_torch
+from dpadv_kernels.allowance import add_allowance, kappa, row_norms, slack, sq_mass_torch
 from dpadv_kernels.backend import ENOUGH_PROGRAMS, Kernel, Value, uses_triton
-from dpadv_kernels.dense import dense_sq_norms
 from dpadv_kernels.pairs import (
     FEW_CHANNELS,
     Pair,
     Window,
     as_weights,
+    chunk_size,
     gradient_rows,
     make_pair,
     matrix_chunks,
     padded_pixels,
     patches,
 )
-from dpadv_kernels.precision import full_precision, result_dtype, sum_of_squares
+from dpadv_kernels.precision import full_precision, product_in_runs, result_dtype, sum_of_squares
 from dpadv_kernels.tiles import (
     is_half,
     load_tile,
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 def outer_products(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor:
-    """Return the per-example gradients, [B, *weight shape], with whatever strides were fastest to write."""
+    """Return the per-example gradients, [B, *weight shape]; a convolution's are channels-last."""
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros((pair.batch, *pair.weight_shape), dtype=result_dtype(a, g))
@@ -45,7 +45,7 @@ def outer_products(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor
 
 
 def direct_sq_norms(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor:
-    """Return [B]: each example's squared gradient norm plus its rounding allowance."""
+    """Return [B]: each example's squared gradient norm, raised just enough to bound what the weighted sum adds."""
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=result_dtype(a, g))
@@ -63,7 +63,7 @@ def _products_torch(pair: Pair) -> Tensor:
     return as_weights(products.flatten(1, 2), pair)
 
 
-_WORTH_SHIFTING = 1 << 16  # Elements in an example's patches; for fewer, a call for each example costs too much.
+_WORTH_SHIFTING = 256  # Rows. Against plain im2col, 3×3 kernels took 0.77 of the time at 32×32, and 1.15 at 8×8.
 
 
 def _can_shift(pair: Pair) -> bool:
@@ -73,7 +73,7 @@ def _can_shift(pair: Pair) -> bool:
         and pair.groups == pair.a.shape[1] == pair.window.stride[0] == 1
         and pair.window.kernel_size[0] > 1
         and pair.weight_shape[1] >= FEW_CHANNELS
-        and pair.rows * pair.inputs >= _WORTH_SHIFTING
+        and pair.rows >= _WORTH_SHIFTING
     )
 
 
@@ -81,15 +81,17 @@ def _shifted_products(pair: Pair, window: Window, dtype: torch.dtype) -> Tensor:
     """Copy patches along all axes but the first, whose taps are then overlapping views of that one copy."""
     taps, gap = window.kernel_size[0], window.dilation[0]
     strips = patches(padded_pixels(pair.a, window, dtype), window, first_axis=1)[:, 0, 0]
-    buffer, width = strips.new_empty(strips.shape[1:]), pair.inputs // taps
-    shifted = buffer.as_strided((taps, pair.rows, width), (buffer.stride(0) * gap, width, 1))
-    gradients = gradient_rows(pair).to(dtype).mT.expand(-1, taps, -1, -1)
-    products = strips.new_empty((pair.batch, taps, pair.outputs, width))
+    width = pair.inputs // taps
+    size = chunk_size(pair, (strips[0].numel() + pair.outputs * (pair.rows + pair.inputs)) * dtype.itemsize)
+    buffer = strips.new_empty((size, *strips.shape[1:]))
+    shifted = buffer.as_strided((taps, size, pair.rows, width), (buffer.stride(1) * gap, buffer.stride(0), width, 1))
+    gradients = gradient_rows(pair)[:, 0].to(dtype).mT
+    products = strips.new_empty((pair.batch, pair.outputs, taps, width))
     with full_precision(products.device):
-        for strip, g, out in zip(strips, gradients, products, strict=True):
-            buffer.copy_(strip)
-            torch.bmm(g, shifted, out=out)
-    return products.unflatten(3, (*window.kernel_size[1:], -1)).transpose(1, 2).movedim(-1, 2)
+        for strip, g, out in zip(strips.split(size), gradients.split(size), products.split(size), strict=True):
+            buffer[: len(strip)] = strip
+            torch.stack([torch.bmm(g, rows) for rows in shifted[:, : len(strip)]], 2, out=out)
+    return as_weights(products, pair)
 
 
 def _sq_norms_torch(pair: Pair) -> Tensor:
@@ -98,21 +100,17 @@ def _sq_norms_torch(pair: Pair) -> Tensor:
     size = pair.outputs * pair.inputs
     with full_precision(sq_norms.device):
         for examples, a, g in matrix_chunks(pair, dtype, scratch=size):
-            sq_norms[examples].add_(sum_of_squares(torch.bmm(g.mT, a).view(-1, pair.groups * size), dtype))
-    return sq_norms
+            sq_norms[examples].add_(sum_of_squares(product_in_runs(g.mT, a).view(-1, pair.groups * size), dtype))
+    return sq_norms.mul_(slack(pair.rows, dtype))
 
 
 _ROWS_WORTH_A_PROGRAM = 1024
 
 
-def _splits(pair: Pair, tiles: int) -> int:
-    """Return how many programs share the rows of one tile, when there are too few tiles to fill the device."""
-    return max(1, min(ENOUGH_PROGRAMS // (pair.batch * tiles), pair.rows // _ROWS_WORTH_A_PROGRAM))
-
-
 def _products_triton(pair: Pair) -> Tensor:
     tiles, constants = product_tiling(pair, pair.rows, is_half(pair))
-    splits = _splits(pair, tiles)
+    # Several programs share the rows of one tile, if there are too few tiles to fill the device.
+    splits = max(1, min(ENOUGH_PROGRAMS // (pair.batch * tiles), pair.rows // _ROWS_WORTH_A_PROGRAM))
     parts = pair.a.new_empty((pair.batch, splits, pair.groups * pair.outputs, pair.inputs), dtype=torch.float32)
     _direct_kernel.launch(
         pair.batch * splits * tiles,
@@ -131,12 +129,10 @@ def _products_triton(pair: Pair) -> Tensor:
 def _sq_norms_triton(pair: Pair) -> Tensor:
     a, g = operands(pair)
     tiles, constants = product_tiling(pair, pair.rows, is_half(pair))
-    if _splits(pair, tiles) > 1:
-        parts = dense_sq_norms([_products_triton(pair)]).view(pair.batch, 1)
-    else:
-        parts = pair.a.new_empty((pair.batch, tiles), dtype=torch.float32)
-        _direct_kernel.launch(parts.numel(), parts, a, g, pair.groups, pair.rows, tiles, 1, KEEP=False, **constants)
-    return add_allowance(parts, row_norms(pair, a, g))
+    parts = pair.a.new_empty((pair.batch, tiles), dtype=torch.float32)
+    # The rows are never split: these are then the very tiles that the weighted sum adds, rounding and all.
+    _direct_kernel.launch(parts.numel(), parts, a, g, pair.groups, pair.rows, tiles, 1, KEEP=False, **constants)
+    return add_allowance(parts, row_norms(pair, a, g), slack(pair.rows, torch.float32))
 
 
 @Kernel

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from dpadv_kernels.allowance import add_allowance, kappa, row_norms, sq_mass_torch, underflow_floor
+from dpadv_kernels.allowance import add_allowance, kappa, row_norms, slack, sq_mass_torch, underflow_floor
 from dpadv_kernels.backend import Kernel, Value, block_size, cdiv, uses_triton
 from dpadv_kernels.pairs import Pair, Window, make_pair, matrix_chunks
-from dpadv_kernels.precision import full_precision, result_dtype
+from dpadv_kernels.precision import full_precision, product_in_runs, result_dtype
 from dpadv_kernels.tiles import (
     is_aligned,
     is_half,
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def gram_sq_norms(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor:
-    """Return [B]: each example's squared gradient norm plus its rounding allowance."""
+    """Return [B]: each example's squared gradient norm, raised just enough to bound what the weighted sum adds."""
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=result_dtype(a, g))
@@ -57,12 +56,12 @@ def _gram_torch(pair: Pair) -> Tensor:
             total.baddbmm_(a_norms @ g_gram.abs_(), a_norms.mT, alpha=a_error)
             total.baddbmm_(g_norms @ a_gram.abs_(), g_norms.mT, alpha=g_error)
             totals.append(total.add_((a_norms @ g_norms.mT).square_(), alpha=kappa(dtype)))
-    return torch.cat(totals).view(pair.batch, pair.groups).sum(1)
+    return torch.cat(totals).view(pair.batch, pair.groups).sum(1).mul_(slack(pair.rows, dtype))
 
 
 def _gram_and_row_norms(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return [n, T, T] and [n, 1, T] for [n, T, width]."""
-    gram = functools.reduce(Tensor.add_, (torch.bmm(part, part.mT) for part in x.split(_COLUMNS, 2)))
+    gram = product_in_runs(x, x.mT, _COLUMNS)
     return gram, (gram.diagonal(0, 1, 2) + underflow_floor(x.shape[2], x.dtype)).sqrt_().unsqueeze(1)
 
 
@@ -70,17 +69,17 @@ def _gram_triton(pair: Pair) -> Tensor:
     a, g = operands(pair)
     norms = row_norms(pair, a, g)
     if pair.rows == 1:
-        return add_allowance(None, norms, copies=1)
+        return add_allowance(None, norms, 1.0, copies=1)
     block_t = block_size(pair.rows, 16, 64)
     block_k = 64 if is_half(pair) and is_aligned(pair) else 32
     blocks = cdiv(pair.rows, block_t)
     parts = norms.new_empty((pair.batch, pair.groups * blocks * (blocks + 1) // 2))
     a_error, g_error = _relative_errors(pair, block_k, torch.float32)
-    # Left to choose its own limit on registers, the assembler spills a few to fit one more program.
+    warps = 8 if block_t == 64 and block_k == 32 else 4  # Four would spill on an A100.
     _gram_kernel.launch(
-        parts.numel(), parts, a, g, norms, pair.groups, pair.rows, a_error, g_error, block_t, block_k, maxnreg=255
+        parts.numel(), parts, a, g, norms, pair.groups, pair.rows, a_error, g_error, block_t, block_k, num_warps=warps
     )
-    return add_allowance(parts, norms)
+    return add_allowance(parts, norms, slack(pair.rows, torch.float32))
 
 
 @Kernel

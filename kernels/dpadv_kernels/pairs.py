@@ -96,8 +96,10 @@ def padded_pixels(images: Tensor, window: Window, dtype: torch.dtype, planar: bo
         padded = images.new_zeros((*outer, channels, *padded_size), dtype=dtype).movedim(3, -1)
     else:
         padded = images.new_zeros((*outer, *padded_size, channels), dtype=dtype)
-    inside = [slice(pad, pad + n) for n, pad in zip(size, window.padding, strict=True)]
-    padded[..., *inside, :] = pixels
+    inside = padded
+    for axis, (n, pad) in enumerate(zip(size, window.padding, strict=True)):
+        inside = inside.narrow(3 + axis, pad, n)
+    inside.copy_(pixels)
     return padded
 
 
@@ -126,18 +128,20 @@ _ACCELERATOR_CHUNK_BYTES = 1 << 28
 FEW_CHANNELS = 8  # Below this, patches are copied along the image's rows: channels give runs that are too short.
 
 
+def chunk_size(pair: Pair, example_bytes: int) -> int:
+    if pair.a.device.type != "cpu":
+        return min(pair.batch, max(_ACCELERATOR_CHUNK_BYTES // example_bytes, 1))
+    # A batched product gives each thread whole matrices.
+    return min(pair.batch, max(_CPU_CHUNK_BYTES // example_bytes, 1) * torch.get_num_threads())
+
+
 def matrix_chunks(pair: Pair, dtype: torch.dtype, scratch: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield a few examples at a time as (their slice, a [n × groups, T, D], g [n × groups, T, P]).
 
     A chunk, with the `scratch` elements that the caller needs for each matrix, stays in the CPU's cache. It is
     valid until the next one is drawn.
     """
-    example_bytes = pair.groups * (pair.rows * pair.inputs + scratch) * dtype.itemsize
-    if pair.a.device.type == "cpu":
-        # A batched product gives each thread whole matrices.
-        size = min(pair.batch, max(_CPU_CHUNK_BYTES // example_bytes, 1) * torch.get_num_threads())
-    else:
-        size = min(pair.batch, max(_ACCELERATOR_CHUNK_BYTES // example_bytes, 1))
+    size = chunk_size(pair, pair.groups * (pair.rows * pair.inputs + scratch) * dtype.itemsize)
     a, g = pair.a, gradient_rows(pair)
     if pair.window:
         planar = pair.weight_shape[1] < FEW_CHANNELS

@@ -1,6 +1,7 @@
 """Keeps the PyTorch versions at the precision that the rounding bound assumes."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -33,20 +34,28 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-# PyTorch's CPU norm adds in sequence within each vector lane, so its error grows with the length of the row.
-_RUN = 256
+# Libraries may add in sequence, so that the error grows with the number of terms. Longer sums are cut into runs.
+LONGEST_RUN = 256
 
 
 def sum_of_squares(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Sum the squares along the last dimension in one pass, to within a few dozen ulps at any length."""
     if x.stride(-1) != 1:
         return x.to(dtype).square().sum(-1)
-    if x.shape[-1] <= 2 * _RUN:
+    if x.shape[-1] <= 2 * LONGEST_RUN:
         return torch.linalg.vector_norm(x, dim=-1, dtype=dtype).square_()
-    whole = x.shape[-1] - x.shape[-1] % _RUN
-    runs = torch.linalg.vector_norm(x[..., :whole].unflatten(-1, (whole // _RUN, _RUN)), dim=-1, dtype=dtype)
+    whole = x.shape[-1] - x.shape[-1] % LONGEST_RUN
+    runs = torch.linalg.vector_norm(
+        x[..., :whole].unflatten(-1, (whole // LONGEST_RUN, LONGEST_RUN)), dim=-1, dtype=dtype
+    )
     total = runs.square_().sum(-1)
     return total if whole == x.shape[-1] else total.add_(sum_of_squares(x[..., whole:], dtype))
+
+
+def product_in_runs(left: Tensor, right: Tensor, run: int = LONGEST_RUN) -> Tensor:
+    """Return left @ right, added up from short products: a library may sum a long one in sequence, and lose more."""
+    runs = zip(left.split(run, -1), right.split(run, -2), strict=True)
+    return functools.reduce(Tensor.add_, itertools.starmap(torch.matmul, runs))
 
 
 def drop_rows(x: Tensor, factors: Tensor) -> Tensor:

@@ -135,7 +135,8 @@ def _step_triton(rows: Sequence[Sequence[Tensor]], state: Tensor, std: float, sc
         kept, added = (0, 1) if rule.first_step else (rule.momentum, 1 - rule.dampening)
         mix = (1, rule.momentum) if rule.nesterov else (0, 1)
         slots, settings = int(rule.momentum != 0), (rule.weight_decay, kept, added, *mix)
-    # Floats never recompile a kernel, as ints would. Tensors are read on the device, so a graph can replay them.
+    # Floats never recompile a kernel, as ints would. Tensors are read on the device, so a graph can replay them;
+    # `_read` tells the two apart by the length of their tuples.
     scalars = [
         (x.float(), 0.0) if isinstance(x, Tensor) and x.device == state.device else (float(x),) for x in schedule
     ]

@@ -46,7 +46,7 @@ def is_half(pair: Pair) -> bool:
     return pair.a.dtype == pair.g.dtype and pair.a.dtype in (torch.bfloat16, torch.float16)
 
 
-def product_tiling(pair: Pair, rows: int, half: bool) -> tuple[int, dict[str, int]]:
+def product_tiling(pair: Pair, rows: int, half: bool) -> tuple[int, dict[str, Any]]:
     """Return the number of tiles in one example's gradient, and the launch constants for products over `rows` rows.
 
     Tiles are [D, P], because Hopper's matrix instruction needs 64 rows and D is seldom smaller, while P often is.
@@ -58,7 +58,7 @@ def product_tiling(pair: Pair, rows: int, half: bool) -> tuple[int, dict[str, in
     return tiles, {
         "BLOCK_D": block_d,
         "BLOCK_P": block_p,
-        "BLOCK_T": block_size(rows, 16, 64 if large else 32),
+        "BLOCK_T": block_size(rows, 16, 64 if large and rows % 64 == 0 else 32),
         "num_warps": block_d // 16,
         "num_stages": 3,
     }

@@ -91,6 +91,11 @@ def exact_sq_norms(a, g, window):
     return exact_gradients(a, g, window).flatten(1).square().sum(1)
 
 
+def slack(g):
+    rows = g.shape[1] * g.shape[3:].numel()
+    return 1 + min(rows + 2, 128) ** 2 * 2.0**-26
+
+
 def on_torch(op, *args, **kwargs):
     """Call an op's PyTorch version, on the CPU."""
     with backend_override("torch"):

@@ -36,8 +36,8 @@ def test_more_groups_and_rows_than_one_block_holds(device):
         (direct_sq_norms, Case((1, 1, 8, 14, 14), 8, square(3, 1, groups=8))),
     ],
 )
-def test_ordinary_norms_grow_by_under_six_parts_in_ten_thousand(sq_norms, case, device):
+def test_ordinary_norms_grow_by_well_under_a_thousandth(sq_norms, case, device):
     a, g, window = case.make(device)
     a = a.relu()  # Rows that all point one way are the dear case for a Gram matrix.
     growth = (sq_norms(a, g, window).cpu() / exact_sq_norms(a, g, window)).sqrt() - 1
-    assert 0 < growth.item() < 6e-4
+    assert 0 < growth.item() < 7e-4

@@ -65,7 +65,7 @@ def contributions(route, a, g, window, max_norm):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("route", "rows", "width", "is_conv"),
-    [("gram", 1, 40, 0), ("gram", 2, 300, 0), ("gram", 36, 8, 1), ("direct", 64, 24, 0), ("dense", 16, 4, 1)],
+    [("gram", 1, 40, 0), ("gram", 2, 130, 0), ("gram", 36, 8, 1), ("direct", 64, 24, 0), ("dense", 16, 4, 1)],
 )
 def test_no_example_adds_more_than_the_limit(route, rows, width, is_conv, dtype, device):
     a, g = (x.to(device) for x in hostile_rows(dtype, rows, width))
@@ -75,6 +75,18 @@ def test_no_example_adds_more_than_the_limit(route, rows, width, is_conv, dtype,
     assert (norms <= 1e-6).all()
     assert norms[10] > 0.999e-6  # The ordinary example is clipped, not dropped.
     assert norms[-2:].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("route", "rows"), [("gram", 256), ("direct", 256), ("direct", 4096)])
+@pytest.mark.parametrize("is_conv", [False, True])
+def test_long_sums_whose_roundings_all_fall_one_way(route, rows, is_conv, place):
+    g = (torch.rand(64, 1, 1) + 0.5).repeat(1, rows, 16)
+    g[:, rows // 2 :] *= torch.logspace(-4, 0, 64).view(-1, 1, 1) - 1
+    a = (torch.rand(64, 1, 1) + 0.5).repeat(1, rows, 8)
+    if is_conv:
+        a, g = (x.view(64, 1, 16, rows // 16, -1).movedim(-1, 2) for x in (a, g))
+    assert (contributions(route, a.to(place), g.to(place), square(1) if is_conv else None, 1e-3) <= 1e-3).all()
 
 
 @pytest.mark.parametrize("route", ["gram", "direct", "dense"])

@@ -26,6 +26,7 @@ LAYERS = {
     "late-conv": (Case((8, 1, 256, 8, 8), 256, square(3, 1)), [gram, summed]),
     "planar-conv1d-fp16": (Case((8, 1, 80, 300), 128, Window((3,), (2,), (1,), (1,)), "contiguous", FP16), [products]),
     "odd-vocabulary-bf16": (Case((2, 64, 768), 5027, dtypes=BF16), [summed]),
+    "vit-bf16": (Case((2, 197, 192), 576, dtypes=BF16), [summed]),
     "mlp": (Case((8, 1, 784), 500), [gram, summed]),
     "transformer-bf16": (Case((8, 128, 768), 3072, dtypes=BF16), [gram, summed]),
 }

@@ -2,14 +2,24 @@ import pytest
 import torch
 
 from dpadv_kernels import Window, direct, direct_sq_norms, outer_products, pairs, rounding_allowance
-from tests.kernels.cases import CASES, Case, assert_near, every_case, exact_gradients, exact_sq_norms, on_torch, square
+from tests.kernels.cases import (
+    CASES,
+    Case,
+    assert_near,
+    every_case,
+    exact_gradients,
+    exact_sq_norms,
+    on_torch,
+    slack,
+    square,
+)
 
 
 def check_products_and_norms(pair):
     products, sq_norms = outer_products(*pair), direct_sq_norms(*pair)
     assert_near(products, exact_gradients(*pair))
     assert_near(products, on_torch(outer_products, *pair))
-    assert_near(sq_norms, exact_sq_norms(*pair) + on_torch(rounding_allowance, *pair))
+    assert_near(sq_norms, (exact_sq_norms(*pair) + on_torch(rounding_allowance, *pair)) * slack(pair[1]))
     assert_near(sq_norms, on_torch(direct_sq_norms, *pair))
 
 
@@ -40,6 +50,7 @@ def test_chunks_of_one_example(name, monkeypatch):
 )
 def test_shifted_views(case, monkeypatch):
     monkeypatch.setattr(direct, "_WORTH_SHIFTING", 0)
+    monkeypatch.setattr(direct, "chunk_size", lambda *_: 2)
     pair = case.make()
     assert direct._can_shift(pairs.make_pair(*pair))
     check_products_and_norms(pair)
