@@ -36,18 +36,11 @@ class ResidualBlock(nn.Module):
         return residual + (x if self.shortcut is None else self.shortcut(activated))
 
 
-class GlobalAveragePool(nn.Module):
-    """AdaptiveAvgPool2d(1) restrides a channels_last result in place, which vmap cannot batch."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.mean((2, 3))
-
-
 def wrn_16_4(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
     layers: list[nn.Module] = [Rescale(), _conv(shape[0], 16, 3)]
     previous = 16
     for channels, stride in ((64 * width, 1), (128 * width, 2), (256 * width, 2)):
         layers += [ResidualBlock(previous, channels, stride), ResidualBlock(channels, channels, 1)]
         previous = channels
-    head = [nn.GroupNorm(_GROUPS, previous), nn.ReLU(), GlobalAveragePool()]
+    head = [nn.GroupNorm(_GROUPS, previous), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     return Classifier(*layers, *head, nn.Linear(previous, num_classes))

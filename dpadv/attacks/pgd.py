@@ -1,0 +1,151 @@
+"""Projected gradient descent, and FGSM as its one-step case."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+import dpadv_kernels as kernels
+from dpadv.attacks.losses import cross_entropy
+from dpadv.attacks.victim import Victim, as_victim
+from dpadv.privacy.randomness import Secrets, secret_rng, subkey
+
+Bound = float | Tensor
+
+
+@dataclass(frozen=True)
+class PGD:
+    """Maximises `loss` (cross-entropy by default) within `radius` of each input, and within `bounds`.
+
+    `bounds` is a pair of numbers, or of tensors that broadcast to one example, or None. The model
+    runs in eval mode; its modes and `.grad` are left as they were. No example's result depends on
+    another's, so attacking a batch before a private step costs no privacy.
+    """
+
+    radius: float
+    step_size: float
+    steps: int
+    norm: str = "linf"
+    bounds: tuple[Bound, Bound] | None = (0, 1)
+    restarts: int = 1
+    random_start: bool = True
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.radius < math.inf and 0 <= self.step_size < math.inf):
+            raise ValueError(f"radius and step_size are {self.radius} and {self.step_size}: they must be 0 or more.")
+        if self.steps < 0 or self.restarts < 1:
+            raise ValueError(f"steps is {self.steps} and restarts is {self.restarts}: the least allowed are 0 and 1.")
+        if self.norm not in ("linf", "l2"):
+            raise ValueError(f"There is no norm {self.norm!r}: choose 'linf' or 'l2'.")
+        if self.bounds is not None and torch.as_tensor(self.bounds[0] > self.bounds[1]).any():
+            raise ValueError(f"bounds is {self.bounds}, but it must be (lower, upper).")
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, *, key: bytes | None = None, check_bounds: bool = True
+    ) -> Tensor:
+        """Adversarial examples for `x`. Of several restarts, each example keeps its worst.
+
+        Random starts are secret unless `key`, 32 bytes, is given. `check_bounds=False` spares a GPU the
+        wait for the check that `x` lies within `bounds`.
+        """
+        if len(x) != len(y):
+            raise ValueError(f"There are {len(x)} inputs and {len(y)} targets: each input needs one.")
+        if not x.is_floating_point():
+            raise ValueError(f"The inputs are {x.dtype}, but an attack needs floats. For images, use x / 255.")
+        if not len(x) or not self.radius:
+            return x.detach().clone()
+        key = key or Secrets().key("attack")
+        # Leaving inference mode takes fresh copies of any tensors that were made in it.
+        with torch.inference_mode(False), secret_rng(key, x.device), as_victim(model) as victim:
+            x, y = x.detach().clone(), y.detach().clone()
+            lower, upper = self._box(x)
+            if check_bounds:
+                _check_inside(x, lower, upper)
+            stream = kernels.stream_state(subkey(key, "start"), x.device)
+            x_adv = torch.empty_like(x)
+            for rows in victim.pieces(x):
+                attempts = self._attempts(victim, victim.laid_out(x[rows]), y[rows], stream, lower, upper)
+                x_adv[rows] = next(attempts) if self.restarts == 1 else self._worst(victim, attempts, y[rows])
+            return x_adv
+
+    def _box(self, x: Tensor) -> tuple[Bound, Bound]:
+        lower, upper = self.bounds or (-math.inf, math.inf)
+        if isinstance(lower, Tensor) or isinstance(upper, Tensor):
+            return torch.as_tensor(lower).to(x), torch.as_tensor(upper).to(x)
+        return float(lower), float(upper)
+
+    def _attempts(
+        self, victim: Victim, x: Tensor, y: Tensor, stream: Tensor, lower: Bound, upper: Bound
+    ) -> Iterator[Tensor]:
+        for _ in range(self.restarts):
+            x_adv = (x + self._offset(x, stream)).clamp_(lower, upper) if self.random_start else x  # type: ignore[arg-type]
+            for _ in range(self.steps):
+                with torch.enable_grad():
+                    leaf = x_adv.detach().requires_grad_()
+                    (grad,) = torch.autograd.grad(self._losses(victim(leaf), y).sum(), leaf)
+                x_adv = kernels.project_step(
+                    x_adv,
+                    grad,
+                    x,
+                    step_size=self.step_size,
+                    radius=self.radius,
+                    norm=self.norm,
+                    lower=lower,
+                    upper=upper,
+                )
+            yield x_adv
+
+    def _offset(self, x: Tensor, stream: Tensor) -> Tensor:
+        """A uniform draw from the ball, for each example."""
+        if self.norm == "linf":
+            return (2 * kernels.uniform(x.shape, stream) - 1).to(x.dtype) * self.radius
+        direction = kernels.normal((len(x), x[0].numel()), stream)
+        length = self.radius * kernels.uniform((len(x), 1), stream) ** (1 / x[0].numel())
+        return (torch.nn.functional.normalize(direction) * length).view(x.shape).to(x.dtype)
+
+    def _losses(self, logits: Tensor, y: Tensor) -> Tensor:
+        losses = (self.loss or cross_entropy)(logits, y)
+        if losses.shape[:1] != y.shape[:1]:
+            raise ValueError("The attack's loss must give one value for each example: use reduction='none'.")
+        return losses if losses.dim() == 1 else losses.flatten(1).sum(1)
+
+    @torch.no_grad()
+    def _worst(self, victim: Victim, attempts: Iterator[Tensor], y: Tensor) -> Tensor:
+        """For each example the attempt with the highest loss, from among those that fool the model if any does."""
+        tried = list(attempts)
+        logits = [victim(x_adv) for x_adv in tried]
+        losses = torch.stack([self._losses(each, y) for each in logits])  # [restarts, B]
+        if y.dim() == 1 and not y.is_floating_point():
+            fooled = torch.stack([each.argmax(1) != y for each in logits])
+            losses = losses.masked_fill(fooled.any(0) & ~fooled, -math.inf)
+        return torch.stack(tried)[losses.argmax(0), torch.arange(len(y), device=y.device)]
+
+
+@dataclass(frozen=True, init=False)
+class FGSM(PGD):
+    """One step of the full radius. With `random_start`, a step of 1.25 radii from a random point."""
+
+    def __init__(
+        self,
+        radius: float,
+        norm: str = "linf",
+        bounds: tuple[Bound, Bound] | None = (0, 1),
+        restarts: int = 1,
+        random_start: bool = False,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__(radius, radius * (1.25 if random_start else 1), 1, norm, bounds, restarts, random_start, loss)
+
+
+def _check_inside(x: Tensor, lower: Bound, upper: Bound) -> None:
+    slack = 1e-3 * (upper - lower)  # resizing and normalising round a little past the bounds
+    if (((x < lower - slack) | (x > upper + slack)) & x.isfinite()).any():
+        raise ValueError(
+            "Some inputs lie outside the attack's bounds, so clamping would move them by more than the radius. "
+            "Normalise inside the model, or pass the bounds of the normalised inputs, or bounds=None."
+        )

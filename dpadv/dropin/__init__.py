@@ -1,0 +1,1 @@
+"""The Opacus-style API. Its names are exported from `dpadv`."""

@@ -1,0 +1,135 @@
+"""The record of steps taken, and the budget that they may not pass."""
+
+from __future__ import annotations
+
+import bisect
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dpadv.gradients import PrivacyError
+from dpadv.privacy.accounting import calibrate_noise, check_accountant, history_epsilon
+
+Entry = tuple[float, float, int]  # noise_multiplier, sample_rate, steps
+
+
+class Accountant:
+    method = "pld"
+
+    def __init__(self) -> None:
+        self.history: list[Entry] = []
+        self._run = uuid.uuid4().hex  # tells a checkpoint of this run from one of another
+
+    @classmethod
+    def mechanism(cls) -> str:
+        return cls.method
+
+    def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
+        kind = float(noise_multiplier), float(sample_rate)
+        earlier = self.history.pop()[2] if self.history and self.history[-1][:2] == kind else 0
+        self.history.append((*kind, earlier + 1))
+
+    def get_epsilon(self, delta: float) -> float:
+        return history_epsilon(self.history, delta, self.method)
+
+    def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
+        """For `DPOptimizer.attach_step_hook`, when there is no PrivacyEngine."""
+        return lambda optimizer: self.step(noise_multiplier=optimizer.noise_multiplier, sample_rate=sample_rate)
+
+    def __len__(self) -> int:
+        return sum(steps for _, _, steps in self.history)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": list(self.history), "mechanism": self.method, "run": self._run}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over a saved history. Steps already taken stay spent, even on going back to an earlier checkpoint."""
+        if "history" not in state_dict:
+            raise ValueError("This is not an accountant's state: it has no 'history'.")
+        own, saved = _counts(self.history), _counts(state_dict["history"])
+        run = state_dict.get("run", repr(state_dict["history"]))
+        merged = saved | own if run == self._run else saved + own
+        self.history, self._run = [(*kind, steps) for kind, steps in merged.items()], run
+
+
+def _counts(history: Iterable[Entry]) -> Counter[tuple[float, float]]:
+    counts: Counter[tuple[float, float]] = Counter()
+    for noise_multiplier, sample_rate, steps in history:
+        counts[noise_multiplier, sample_rate] += steps
+    return counts
+
+
+class PLDAccountant(Accountant):
+    """Composes privacy loss distributions."""
+
+
+class PRVAccountant(Accountant):
+    """The same method, under the name that Opacus gives it."""
+
+    method = "prv"
+
+
+class RDPAccountant(Accountant):
+    """Rényi DP, which gives a looser ε."""
+
+    method = "rdp"
+
+
+def create_accountant(mechanism: str) -> Accountant:
+    check_accountant(mechanism)
+    return {kind.method: kind for kind in (PLDAccountant, PRVAccountant, RDPAccountant)}[mechanism]()
+
+
+def get_noise_multiplier(
+    *,
+    target_epsilon: float,
+    target_delta: float,
+    sample_rate: float,
+    epochs: float | None = None,
+    steps: int | None = None,
+    accountant: str = "pld",
+    epsilon_tolerance: float = 0.01,
+) -> float:
+    """The noise for (ε, δ) over `epochs` or `steps`, to within 0.1% whatever `epsilon_tolerance` is."""
+    if (epochs is None) == (steps is None):
+        raise ValueError("Give either epochs or steps.")
+    if not 0 < sample_rate <= 1:
+        raise ValueError(f"sample_rate is {sample_rate}, but a probability of inclusion must lie in (0, 1].")
+    steps = steps if epochs is None else round(epochs / sample_rate)
+    return calibrate_noise(
+        epsilon=target_epsilon, delta=target_delta, sample_rate=sample_rate, steps=steps or 0, accountant=accountant
+    )
+
+
+@dataclass
+class Budget:
+    epsilon: float
+    delta: float
+    # What is known to fit, so that most steps need no accounting: any history that this one contains.
+    fits: Counter[tuple[float, float]] = field(default_factory=Counter)
+
+    def allow(self, history: Iterable[Entry]) -> None:
+        self.fits = _counts(history)
+
+    def check(self, accountant: Accountant, noise_multiplier: float, sample_rate: float) -> None:
+        """Refuse the next step if it would take ε past the budget."""
+
+        def after(steps: int) -> list[Entry]:
+            return [*accountant.history, (noise_multiplier, sample_rate, steps)]
+
+        def overspends(steps: int) -> bool:
+            return history_epsilon(after(steps), self.delta, accountant.method) > self.epsilon
+
+        if _counts(after(1)) <= self.fits:
+            return
+        # Look further ahead the longer this noise level has lasted.
+        ahead = 4 * _counts(accountant.history)[noise_multiplier, sample_rate] + 1
+        left = bisect.bisect_left(range(1, ahead + 1), True, key=overspends) if overspends(ahead) else ahead
+        if not left:
+            raise PrivacyError(
+                f"The next step would take epsilon past the {self.epsilon} that make_private_with_epsilon was given, "
+                "so it was not taken. Pass it the number of epochs that you train for, and do not lower the noise."
+            )
+        self.allow(after(left))

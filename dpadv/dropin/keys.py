@@ -1,0 +1,61 @@
+"""The keys of one Opacus-style run."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dpadv.privacy.mechanism import world
+from dpadv.privacy.randomness import Secrets, subkey
+
+
+class RunKeys:
+    """Fresh from the operating system, or, given a generator, a function of it and of where the run stands.
+
+    `steps` and `origin` go into checkpoints, so a resumed run draws new keys. Neither is secret.
+    """
+
+    def __init__(self, generator: torch.Generator | None = None, params: Sequence[Tensor] = ()) -> None:
+        seed = None
+        if generator is not None:
+            warnings.warn(
+                "With a generator, the privacy guarantee rests on its seed being secret and unguessable.", stacklevel=4
+            )
+            # The state holds all of the seed, of which the CPU generator's draws depend on 32 bits.
+            seed = int.from_bytes(hashlib.sha256(generator.get_state().numpy().tobytes()).digest())
+            torch.rand((), generator=generator, device=generator.device)  # so that its next user gets other keys
+        self._secrets, self._params = Secrets(seed), params
+        self.origin: str | None = None  # a digest of the weights from which the run set out
+        self.move_to(0)
+
+    def move_to(self, steps: int) -> None:
+        self.steps = steps
+        self._drawn: Counter[str] = Counter()
+
+    def key(self, purpose: str) -> bytes:
+        """A key of this rank's own."""
+        self._drawn[purpose] += 1
+        return self._bound(self._secrets.key(purpose, self.steps, self._drawn[purpose], world()[0]))
+
+    def noise_key(self, settings: str) -> bytes:
+        """The step's key, the same on every rank. Runs whose `settings` differ share no noise that could cancel."""
+        return self._bound(self._secrets.shared_key(f"noise {settings}", self.steps))
+
+    def for_epoch(self) -> Secrets:
+        """A source whose keys do not depend on how far ahead the loader reads."""
+        return Secrets(int.from_bytes(self.key("epoch"))) if self._secrets.seeded else Secrets()
+
+    def _bound(self, key: bytes) -> bytes:
+        if not self._secrets.seeded:
+            return key
+        if self.origin is None:
+            digest = hashlib.sha256()
+            for param in self._params:
+                digest.update(param.detach().flatten().cpu().view(torch.uint8).numpy().tobytes())
+            self.origin = digest.hexdigest()
+        return subkey(key, self.origin)

@@ -1,0 +1,7 @@
+"""The per-example gradient engine: forward under vmap, backward by ordinary autograd."""
+
+from dpadv.gradients.batch import ExampleGradients
+from dpadv.gradients.engine import example_gradients, map_examples
+from dpadv.gradients.guards import PrivacyError, SlowPathWarning, plain_calls
+
+__all__ = ["ExampleGradients", "PrivacyError", "SlowPathWarning", "example_gradients", "map_examples", "plain_calls"]

@@ -1,0 +1,218 @@
+"""The forms that one parameter's per-example gradients take.
+
+Each has `sq_norms()`, an upper bound that rounding cannot undercut; `add_weighted(factors, out)`;
+and `dense()`. `combine` adds up the uses of one parameter, so cross terms count in the norm.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+import dpadv_kernels as kernels
+
+# Multiply-adds that take as long as moving one float to memory and back for its norm and its sum.
+_MEMORY_COST = 60
+# How many times the size of its pair a materialised gradient may be.
+_DENSE_GROWTH = 4
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Dense:
+    grads: Tensor  # [B, *shape]
+
+    def sq_norms(self) -> Tensor:
+        return kernels.dense_sq_norms([self.grads])[0]
+
+    def add_weighted(self, factors: Tensor, out: Tensor) -> None:
+        kernels.dense_weighted_sum([self.grads], factors, [out])
+
+    def dense(self) -> Tensor:
+        return self.grads
+
+
+@dataclass(frozen=True)
+class Outer:
+    """Sums of outer products, GᵀA: a linear layer's gradient or, with a window, a convolution's."""
+
+    a: Tensor  # [B, T, D], or [B, V, C_in, *size]
+    g: Tensor  # [B, T, P], or [B, V, C_out, *size]
+    window: kernels.Window | None = None
+
+    def cheapest_route(self) -> str:
+        """'gram', 'direct' or 'dense', by multiply-adds and memory for one example."""
+        a, g, window = self.a.shape, self.g.shape, self.window
+        groups = window.groups if window else 1
+        positions = g[1] * math.prod(g[3:])
+        inputs = a[2] * (math.prod(window.kernel_size) if window else 1)
+        size = inputs * g[2] // groups
+        gram = positions * (positions + (_MEMORY_COST if window else _MEMORY_COST // 4)) * (inputs + g[2])
+        direct = positions * size
+        fits = size <= _DENSE_GROWTH * (math.prod(a[1:]) + math.prod(g[1:]))
+        if fits and positions > 1 and _MEMORY_COST * size < gram:
+            return "dense"
+        return "gram" if gram <= direct or positions == 1 else "direct"
+
+    def sq_norms(self) -> Tensor:
+        norms = kernels.gram_sq_norms if self.cheapest_route() == "gram" else kernels.direct_sq_norms
+        return norms(self.a, self.g, self.window)
+
+    def add_weighted(self, factors: Tensor, out: Tensor) -> None:
+        kernels.outer_weighted_sum(self.a, self.g, factors, out, self.window)
+
+    def dense(self) -> Tensor:
+        return kernels.outer_products(self.a, self.g, self.window)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An embedding's gradient: row `ids[b, t]` of the table gets `g[b, t]`."""
+
+    ids: Tensor  # [B, T]
+    g: Tensor  # [B, T, D]
+    num_rows: int
+
+    def merged(self) -> Rows:
+        """The same gradient with each id's rows added up in one slot and zeros in the rest."""
+        ids = self.ids.sort(1).values
+        slots = torch.searchsorted(ids, self.ids.contiguous())
+        slots = slots + torch.arange(len(ids), device=ids.device)[:, None] * ids.shape[1]
+        g = widened(self.g).flatten(0, 1)
+        return Rows(ids, _add_rows(g.new_zeros(g.shape), slots.flatten(), g).view(self.g.shape), self.num_rows)
+
+    def sq_norms(self) -> Tensor:
+        """Only right once merged."""
+        return kernels.dense_sq_norms([self.g])[0]
+
+    def add_weighted(self, factors: Tensor, out: Tensor) -> None:
+        factors = factors[:, None, None]
+        scaled = (self.g * factors).masked_fill_(factors == 0, 0)
+        _add_rows(out, self.ids.flatten(), scaled.flatten(0, 1).to(out.dtype))
+
+    def dense(self) -> Tensor:
+        g = widened(self.g)
+        return g.new_zeros(len(g), self.num_rows, g.shape[2]).scatter_add_(1, self.ids[..., None].expand_as(g), g)
+
+
+def _add_rows(out: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    # On CUDA index_add_ uses atomics, whose order varies from run to run; index_put_ sorts first.
+    return out.index_put_((index,), rows, accumulate=True) if out.is_cuda else out.index_add_(0, index, rows)
+
+
+@dataclass(frozen=True)
+class Tied:
+    """A table that is both an embedding and an output layer."""
+
+    rows: Rows
+    outer: Outer
+
+    def sq_norms(self) -> Tensor:
+        rows, a, g = self.rows, self.outer.a, self.outer.g
+        # The outer part's own rows at the embedded ids. Float64 is out of reach of TF32 and autocast.
+        picked = g.gather(2, rows.ids[:, None, :].expand(-1, g.shape[1], -1)).double()  # [B, S, T]
+        cross = (picked.mT @ a.double() * rows.g).sum((1, 2))
+        alone = rows.sq_norms()
+        # The parts can cancel, which turns the rounding of each into a large share of what is left.
+        allowance = kernels.rounding_allowance(a, g) + 64 * torch.finfo(alone.dtype).eps * alone
+        return (alone.double() + self.outer.sq_norms() + 2 * cross + allowance).to(alone.dtype)
+
+    def add_weighted(self, factors: Tensor, out: Tensor) -> None:
+        self.rows.add_weighted(factors, out)
+        self.outer.add_weighted(factors, out)
+
+    def dense(self) -> Tensor:
+        return self.rows.dense() + self.outer.dense()
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Gradients of disjoint row ranges of one matrix, as in attention's packed projections."""
+
+    parts: tuple[tuple[range, Form], ...]
+    num_rows: int
+
+    def sq_norms(self) -> Tensor:
+        return torch.stack([form.sq_norms() for _, form in self.parts]).sum(0)
+
+    def add_weighted(self, factors: Tensor, out: Tensor) -> None:
+        for rows, form in self.parts:
+            form.add_weighted(factors, out[rows.start : rows.stop])
+
+    def dense(self) -> Tensor:
+        pad = torch.nn.functional.pad
+        padded = [pad(form.dense(), (0, 0, rows.start, self.num_rows - rows.stop)) for rows, form in self.parts]
+        return functools.reduce(torch.add, padded)
+
+
+Form = Dense | Outer | Rows | Tied | Blocks
+
+
+def settled(form: Form) -> Form:
+    """The form, materialised if that is its cheapest route."""
+    return Dense(form.dense()) if isinstance(form, Outer) and form.cheapest_route() == "dense" else form
+
+
+def combine(uses: list[Form]) -> Form:
+    """One form for the sum of all the uses of a parameter."""
+    outers = [use for use in uses if isinstance(use, Outer)]
+    rows = [use for use in uses if isinstance(use, Rows)]
+    blocks = [use for use in uses if isinstance(use, Blocks)]
+    if len(blocks) == len(uses) and (joined := _join_blocks(blocks)):
+        return joined
+    if len(outers) + len(rows) == len(uses) and len({(o.window, o.a.shape[2:]) for o in outers}) <= 1:
+        if not rows:
+            return settled(_join_outers(outers))
+        table = Rows(_join([r.ids for r in rows]), _join([r.g for r in rows]), rows[0].num_rows).merged()
+        return Tied(table, _join_outers(outers)) if outers else table
+    if len(uses) == 1:
+        return uses[0]
+    return Dense(functools.reduce(torch.add, (widened(use.dense()) for use in uses)))
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    return torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0]
+
+
+def _join_outers(uses: list[Outer]) -> Outer:
+    return Outer(_join([use.a for use in uses]), _join([use.g for use in uses]), uses[0].window)
+
+
+def _join_blocks(uses: list[Blocks]) -> Blocks | None:
+    by_range = defaultdict(list)
+    for use in uses:
+        for rows, form in use.parts:
+            by_range[rows].append(form)
+    ranges = sorted(by_range, key=lambda rows: rows.start)
+    if any(left.stop > right.start for left, right in itertools.pairwise(ranges)):
+        return None
+    return Blocks(tuple((rows, combine(by_range[rows])) for rows in ranges), uses[0].num_rows)
+
+
+def spread(pieces: list[tuple[Tensor, Form]], size: int) -> list[Form]:
+    """Uses that each cover some rows of a batch, as uses of the whole batch that are zero elsewhere."""
+    alike: dict[object, list[tuple[Tensor, Form]]] = defaultdict(list)
+    seen: dict[object, int] = defaultdict(int)
+    for rows, piece in pieces:
+        form = piece if isinstance(piece, Dense | Outer | Rows) else Dense(piece.dense())
+        kind = tuple((v.shape[1:], v.dtype) if isinstance(v, Tensor) else v for v in vars(form).values())
+        # The nth use of this kind by each group shares one tensor, because the groups are disjoint.
+        seen[id(rows), kind] += 1
+        alike[kind, seen[id(rows), kind]].append((rows, form))
+    whole = []
+    for group in alike.values():
+        first = group[0][1]
+        full = {name: v.new_zeros(size, *v.shape[1:]) for name, v in vars(first).items() if isinstance(v, Tensor)}
+        for (rows, form), name in itertools.product(group, full):
+            full[name][rows] = getattr(form, name)
+        whole.append(replace(first, **full))  # type: ignore[arg-type]
+    return whole

@@ -1,0 +1,168 @@
+"""What the backward pass leaves behind, and how it becomes per-example gradients.
+
+A `Tape` collects the `Call`s, or forward passes, that a backward pass has reached. A call is one
+`Pass`, or several when its examples took different branches.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpadv.gradients.batch import ExampleGradients
+from dpadv.gradients.forms import Blocks, Dense, Form, Outer, combine, settled, spread
+from dpadv.gradients.guards import PrivacyError, plain_calls
+from dpadv.internals import version, view_base, will_execute
+
+# From the output gradient and the saved tensors to (weight, its per-example gradient).
+Recorder = Callable[..., Iterator[tuple[Tensor, Form]]]
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.reached = 0  # how many calls there have ever been
+
+    def clear(self) -> None:
+        for call in self.calls:
+            call.forget()
+        self.calls = []
+
+
+class Call:
+    """One forward pass over `size` examples. `tag` is the caller's, to tell batches apart."""
+
+    def __init__(self, tape: Tape, params: Sequence[Tensor], size: int, tag: Any = None) -> None:
+        self.tape, self.params, self.size, self.tag = tape, params, size, tag
+        self.passes: list[Pass] = []
+        self.one_by_one = False
+        # The anchor stands in for the parameters: a backward pass that would have filled their
+        # .grad reaches it, and one that wants only the input's gradient does not.
+        self.root = torch.zeros((), requires_grad=True)
+        with torch.enable_grad():
+            self.anchor = self.root.clone()
+
+    def is_wanted(self) -> bool:
+        """In a backward pass: whether it is after the parameters' gradients."""
+        if torch.is_grad_enabled():
+            raise PrivacyError(
+                "create_graph=True cannot go through a private model: the second-order gradient would be lost or "
+                "unclipped. Take the input gradient inside the model's forward, or drop create_graph."
+            )
+        return will_execute(self.anchor.grad_fn)
+
+    def forget(self) -> None:
+        for part in self.passes:
+            part.uses, part.held = [], []
+        self.passes = []
+
+
+class Pass:
+    """The rows of a call that ran together; all of them if `rows` is None."""
+
+    def __init__(self, call: Call, rows: Tensor | None = None) -> None:
+        self.call, self.rows = call, rows
+        self.uses: list[tuple[Tensor, Form]] = []
+        self.held: list[tuple[Tensor, int]] = []
+        # id of a parameter, or of a tensor computed from parameters alone -> (that tensor, the parameters)
+        self.shared: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {id(p): (p, (p,)) for p in call.params}
+
+    def tap(self, out: Tensor, recorder: Recorder, *saved: Tensor) -> Tensor:
+        """`out`, marked so that `recorder` sees its gradient."""
+        return _Tap.apply(out, self.call.anchor, self, recorder, *(tensor.detach() for tensor in saved))
+
+    def keep(self, weight: Tensor, form: Form) -> None:
+        if not self.call.passes:
+            self.call.tape.calls.append(self.call)
+            self.call.tape.reached += 1
+        if not self.uses:
+            self.call.passes.append(self)
+        form = settled(form)  # while the pair is still in the cache, and so that it can be freed
+        self.uses.append((weight, form))
+        self.held += [(value, version(value)) for value in vars(form).values() if isinstance(value, Tensor)]
+
+    def by_parameter(self) -> Iterator[tuple[Tensor, Form]]:
+        if any(version(tensor) != count for tensor, count in self.held):
+            raise PrivacyError(
+                "A layer's input was changed in place between backward() and the step, which needs it for the "
+                "per-example gradients. Change a copy, or change it after the step."
+            )
+        derived = defaultdict(list)
+        for weight, form in self.uses:
+            if weight.is_leaf:
+                yield weight, form
+            elif direct := _through_view(weight, form):
+                yield direct
+            else:
+                derived[weight].append(form)
+        for weight, forms in derived.items():
+            yield from _pull_back(weight, combine(forms).dense(), self.shared[id(weight)][1])
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, anchor: Tensor, part: Pass, recorder: Recorder, *saved: Tensor) -> Tensor:
+        ctx.part, ctx.recorder = part, recorder
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return out.detach()  # returning `out` itself would make a view that in-place ops refuse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if grad is not None and ctx.part.call.is_wanted():
+            with torch.autocast(grad.device.type, enabled=False):
+                for weight, form in ctx.recorder(grad, *ctx.saved_tensors):
+                    ctx.part.keep(weight, form)
+        return grad if ctx.needs_input_grad[0] else None, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _through_view(view: Tensor, form: Form) -> tuple[Tensor, Form] | None:
+    """The parameter's gradient without B dense copies, where `view` reshapes, transposes or slices it."""
+    param = view_base(view)
+    if param is None or not param.is_leaf or not param.requires_grad or not param.is_contiguous():
+        return None
+    offset = int(view.storage_offset() - param.storage_offset())
+    if isinstance(form, Dense) and view.is_contiguous() and view.numel() == param.numel():
+        return param, Dense(form.grads.reshape(-1, *param.shape))
+    if param.dim() != 2 or view.dim() != 2:
+        return None
+    if view.shape == param.shape[::-1] and view.stride() == param.stride()[::-1]:
+        return param, Outer(form.g, form.a) if isinstance(form, Outer) else Dense(form.dense().mT)
+    first, within_row = divmod(offset, param.shape[1])
+    if view.stride() == param.stride() and view.shape[1] == param.shape[1] and not within_row:
+        return param, form if len(view) == len(param) else Blocks(
+            ((range(first, first + len(view)), form),), len(param)
+        )
+    return None
+
+
+def _pull_back(weight: Tensor, grads: Tensor, params: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, Form]]:
+    """From the gradients of a function of the parameters, computed once for the batch, to theirs."""
+
+    def one(grad: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(weight, params, grad, retain_graph=True, materialize_grads=True)
+
+    with plain_calls(), torch.autograd.set_multithreading_enabled(False):
+        pulled = torch.func.vmap(one)(grads.to(weight.dtype))
+    return ((param, Dense(rows.detach())) for param, rows in zip(params, pulled, strict=True))
+
+
+def gradients_of(calls: Sequence[Call], size: int, scale: float = 1.0) -> ExampleGradients:
+    """Add up the calls, in each of which row b is the same record."""
+    uses: dict[Tensor, list[Form]] = defaultdict(list)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        for call in calls:
+            pieces = defaultdict(list)
+            for part in call.passes:
+                for param, form in part.by_parameter():
+                    if part.rows is None:
+                        uses[param].append(form)
+                    else:
+                        pieces[param].append((part.rows, form))
+            for param, partial in pieces.items():
+                uses[param] += spread(partial, size)
+        return ExampleGradients({param: combine(forms) for param, forms in uses.items()}, size, scale)
