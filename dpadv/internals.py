@@ -18,7 +18,7 @@ pytree = _pytree
 
 is_batched = _functorch.is_batchedtensor
 vmap_level = _functorch.maybe_current_level
-will_execute = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+will_execute: Any = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 plain_tensor_functions = torch._C.DisableTorchFunctionSubclass
 
 MERSENNE_WORDS = 624

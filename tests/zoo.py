@@ -178,6 +178,12 @@ def scripted():
     return Net(lambda m, x: scale(m.a(x), m.w), a=nn.Linear(4, 4), w=torch.randn(4)), (randn(4),)
 
 
+def edited_copy(m, x):
+    weight = m.a.weight.clone()
+    weight.diagonal().copy_(m.d.exp())
+    return F.linear(x, weight)
+
+
 FAST = {
     "linear": one(linear(), 40),
     "linear, short sequence": one(linear(90, 80), 3, 90),
@@ -246,6 +252,8 @@ FAST = {
     ),
     "weight returned": net(lambda m, x: m.w.exp().expand(len(x), 3) * 1, 4, w=lambda: torch.randn(3)),
     "weight standardisation": net(standardised, 4, 5, 5, conv=conv),
+    "weight standardisation, wide": net(standardised, 64, 3, 3, conv=lambda: nn.Conv2d(64, 64, 3)),
+    "weight edited through a view": net(edited_copy, 40, a=linear(), d=lambda: torch.randn(40)),
     "weight norm": one(lambda: parametrizations.weight_norm(nn.Linear(6, 5)), 6),
     "spectral norm": one(lambda: parametrizations.spectral_norm(nn.Linear(6, 5)).eval(), 6),
     "view after conv": net(lambda m, x: m.a(m.conv(x).view(len(x), -1)), 4, 3, 3, conv=conv, a=linear(36, 5)),

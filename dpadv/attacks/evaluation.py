@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,4 +66,5 @@ def robust_accuracy(
 
 
 def _once(attack: PGD) -> PGD:
-    return PGD(**{field.name: getattr(attack, field.name) for field in dataclasses.fields(PGD)} | {"restarts": 1})
+    settings: dict[str, Any] = vars(attack) | {"restarts": 1}  # FGSM's own arguments differ, so not `replace`
+    return PGD(**settings)

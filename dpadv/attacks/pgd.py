@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from dpadv.attacks.victim import Victim, as_victim
 from dpadv.privacy.randomness import Secrets, secret_rng, subkey
 
 Bound = float | Tensor
+Norm = Literal["linf", "l2"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class PGD:
     radius: float
     step_size: float
     steps: int
-    norm: str = "linf"
+    norm: Norm = "linf"
     bounds: tuple[Bound, Bound] | None = (0, 1)
     restarts: int = 1
     random_start: bool = True
@@ -133,7 +135,7 @@ class FGSM(PGD):
     def __init__(
         self,
         radius: float,
-        norm: str = "linf",
+        norm: Norm = "linf",
         bounds: tuple[Bound, Bound] | None = (0, 1),
         restarts: int = 1,
         random_start: bool = False,

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpadv.dropin.layout import Arguments
-from dpadv.dropin.outputs import Origin, mark, origins_in, plain
+from dpadv.dropin.outputs import POOLED_FAULT, Origin, PrivateOutput, faults_of, mark, origins_in, plain
+from dpadv.dropin.placement import beside
 from dpadv.dropin.recorder import Patch
 from dpadv.gradients import PrivacyError, map_examples
 from dpadv.gradients.forms import widened
+from dpadv.gradients.guards import keeping_class_weights
 
 
 class _Function(nn.Module):
@@ -39,52 +41,62 @@ class _PerExample(Patch):
         reduction = getattr(self.module, "reduction", None)
         if not origins or reduction == "none":
             return self.original(*args, **kwargs)
-        origin = replace(origins[0], direct=False, faults=tuple(f for each in origins for f in each.faults))
-        leaves = [plain(leaf) for leaf in arguments.leaves]
-        if not origin.size:
-            return mark(sum(leaf.sum() for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad), origin)
+        first, leaves = origins[0], [plain(leaf) for leaf in arguments.leaves]
+        pooled = any(origin.pooled for origin in origins)
+        faults = faults_of(origins) + (POOLED_FAULT,) * pooled
+        origin = Origin(first.size, first.loss_reduction, direct=False, faults=faults)
+        if not first.size:
+            return mark(next(leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad).sum(), origin)
+        if pooled:
+            return mark(arguments.apply(self.original, leaves), origin)
+        output = next(leaf for leaf in arguments.leaves if isinstance(leaf, PrivateOutput))
         if type(self.module) in (nn.CrossEntropyLoss, nn.NLLLoss):
-            losses = arguments.apply(functools.partial(_class_losses, self.module, origin), leaves)
+            losses = arguments.apply(functools.partial(_class_losses, self.module, output), leaves)
         else:
-            losses = self._each_alone(arguments, leaves, origin)
+            losses = self._each_alone(arguments, output)
         reduction = reduction if reduction in ("sum", "mean", "batchmean") else origin.loss_reduction
         return mark(losses.sum() if reduction == "sum" else losses.mean(), replace(origin, reduction=reduction))
 
-    def _each_alone(self, arguments: Arguments, leaves: list[Any], origin: Origin) -> Tensor:
+    def _each_alone(self, arguments: Arguments, output: PrivateOutput) -> Tensor:
+        leaves = arguments.leaves
         split = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.dim()]
 
         def one(*example: Tensor) -> Tensor:
             own = dict(zip(split, example, strict=True))
             return arguments.apply(self.original, [own.get(index, leaf) for index, leaf in enumerate(leaves)])
 
-        (losses,), _ = map_examples(self.module, one, [_by_example(leaves[index], origin) for index in split], None)
-        return widened(losses).reshape(origin.size, -1).mean(1)
+        with keeping_class_weights():
+            (losses,), _ = map_examples(self.module, one, [_by_example(leaves[index], output) for index in split], None)
+        return widened(losses).reshape(output.origin.size, -1).mean(1)
 
 
-def _class_losses(criterion: Any, origin: Origin, input: Tensor, target: Tensor) -> Tensor:
+def _class_losses(criterion: Any, output: PrivateOutput, input: Tensor, target: Tensor) -> Tensor:
     """Each example's weighted loss over its own count of targets. Its own weights' sum would cancel the weights."""
-    options = {"weight": criterion.weight, "ignore_index": criterion.ignore_index, "reduction": "none"}
+    weight = None if criterion.weight is None else criterion.weight.to(input.dtype)
+    options = {"weight": weight, "ignore_index": criterion.ignore_index, "reduction": "none"}
     if isinstance(criterion, nn.NLLLoss):
         losses = F.nll_loss(input, target, **options)
     else:
         losses = F.cross_entropy(input, target, label_smoothing=criterion.label_smoothing, **options)
-    losses = _by_example(widened(losses), origin).flatten(1)
+    losses = _by_example(widened(losses), output).flatten(1)
     if criterion.reduction == "sum":
         return losses.sum(1)
     if target.is_floating_point():
         return losses.mean(1)
-    return losses.sum(1) / _by_example(target != criterion.ignore_index, origin).flatten(1).sum(1).clamp(min=1)
+    return losses.sum(1) / _by_example(target != criterion.ignore_index, output).flatten(1).sum(1).clamp(min=1)
 
 
-def _by_example(tensor: Tensor, origin: Origin) -> Tensor:
-    """[B, ...], where item b is what the criterion would get for example b alone. Tokens may have been flattened."""
-    size, time_first = origin.size, origin.batch_dim == 1
-    if time_first and tensor.shape[1:2] == (size,) and (tensor.dim() > 2 or len(tensor) % size):
-        return tensor.movedim(1, 0).unsqueeze(2)
-    if not tensor.dim() or len(tensor) % size or (time_first and tensor.shape[1:2] == (size,) and len(tensor) != size):
+def _by_example(tensor: Tensor, output: PrivateOutput) -> Tensor:
+    """[B, ...], where item b is what the criterion would get for example b alone."""
+    size, axis = output.origin.size, output.origin.axis
+    if isinstance(tensor, PrivateOutput):
+        axis = tensor.origin.axis
+    elif axis:
+        axis = beside(axis, size, output.shape, tensor.shape)
+    if axis is None:
         raise PrivacyError(
-            f"The criterion got a tensor of shape {tuple(tensor.shape)} for {size} "
-            "examples, and cannot tell which rows are whose. Give it every example's rows, with the examples in "
-            "dimension 0, and leave targets out with ignore_index."
+            f"The criterion got a tensor of shape {tuple(tensor.shape)} for {size} examples, and cannot tell which "
+            "rows are whose. Give it every example's rows from one forward pass, and leave targets out with "
+            "ignore_index."
         )
-    return tensor.unflatten(0, (-1, size)).movedim(1, 0) if time_first else tensor.unflatten(0, (size, -1))
+    return axis.split(plain(tensor), size)

@@ -29,7 +29,7 @@ from dpadv.privacy.mechanism import world
 CLIPPING = ("flat", "per_layer", "adaptive", "automatic")
 GRAD_SAMPLE_MODES = ("hooks", "functorch", "ew", "ghost", "no_op", "hooks_fsdp", "ghost_fsdp")
 _ADAPTIVE_OPTIONS = tuple(field.name for field in dataclasses.fields(AdaptiveBound))
-_IGNORED_OPTIONS = ("rand_on_empty", "epsilon_tolerance", "use_ghost_clipping", "force_functorch", "strict")
+_IGNORED_OPTIONS = ("rand_on_empty", "epsilon_tolerance", "use_ghost_clipping", "force_functorch", "strict", "alphas")
 
 
 class PrivacyEngine:

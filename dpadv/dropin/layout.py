@@ -17,14 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dpadv.dropin.outputs import Origin
+from dpadv.dropin.placement import Axis
 from dpadv.gradients import PrivacyError, map_examples, plain_calls
+from dpadv.gradients.forms import widened
 from dpadv.gradients.guards import Snapshot
 from dpadv.gradients.outputs import Rebuild, split_output
 from dpadv.gradients.tape import Call
 from dpadv.internals import pytree
 
 Dims = Sequence[int | None]  # for each argument, the dimension that holds the examples
-Placement = tuple[str, int]  # ("cat" or "stack", dimension), or ("reduce", 0)
+Placement = tuple[str, int]  # ("cat" or "stack", dimension), or ("mean" or "sum", 0) if the batch shares it
 _MAX_TRIALS = 32
 
 
@@ -32,11 +35,11 @@ class Arguments:
     """A call's arguments as a flat list."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._named = {**dict(enumerate(args)), **kwargs}
+        self._named: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         # A tokenizer's BatchEncoding and its like are mappings that pytree does not open.
         opened = {k: dict(v) if isinstance(v, Mapping) else v for k, v in self._named.items()}
         found, self._structure = pytree.tree_flatten_with_path(opened, is_leaf=_is_python_column)
-        self.paths = [path for path, _ in found]
+        self.paths: list[Any] = [path for path, _ in found]
         self.leaves = [leaf for _, leaf in found]
 
     def apply(self, forward: Callable[..., Any], leaves: Sequence[Any]) -> Any:
@@ -97,10 +100,23 @@ class Layout:
         index, dim = self._leader(arguments)
         return arguments.leaves[index].shape[dim]
 
-    def run(self, arguments: Arguments, call: Call | None) -> tuple[list[Tensor], Rebuild]:
+    def run(self, arguments: Arguments, call: Call | None, scale: int) -> tuple[list[tuple[Tensor, Origin]], Rebuild]:
+        """The outputs, whose gradients are multiplied by `scale` as they enter the model.
+
+        That happens in float32: a mean's 1/B, rounded to 16 bits, would let one record change all the others.
+        """
         size = self.batch_size(arguments)
         rows, placements, rebuild = self._rows(arguments, call) if size else self._no_rows(arguments, call)
-        return [self._place(tensor, *where) for tensor, where in zip(rows, placements, strict=True)], rebuild
+        placed = []
+        for row, (how, dim) in zip(rows, placements, strict=True):
+            narrow = row.dtype
+            if row.requires_grad and self.loss_reduction == "mean":
+                row = rescale_gradient(widened(row), scale)
+            out, pooled = _place(row, how, dim), how in ("mean", "sum")
+            axis = Axis(dim, out.shape[dim] // size) if size and not pooled and dim < out.dim() else None
+            reduction = how if pooled else None
+            placed.append((out, Origin(size, self.loss_reduction, axis, pooled, narrow, reduction=reduction)))
+        return placed, rebuild
 
     def _leader(self, arguments: Arguments) -> tuple[int, int]:
         """The first tensor argument, which always holds the batch, and the dimension in which it does."""
@@ -165,15 +181,21 @@ class Layout:
                 self._batched[path, len(_shape(leaf))] = dim
         return dims
 
-    def _try(self, arguments: Arguments, dims: Dims) -> tuple[int, list[torch.Size]] | None:
-        """A count of rows that is no other size in sight, and the plain model's output shapes for it."""
+    def _try(self, arguments: Arguments, dims: Dims) -> tuple[int, list[Tensor]] | None:
+        """A count of rows that is no other size in sight, and the plain model's outputs for it."""
         sizes = {extent for leaf in arguments.leaves for extent in _shape(leaf)}
         count = next(n for n in itertools.count(2) if n not in sizes)
         leaves = [_copies_of_first(leaf, dim, count) for leaf, dim in zip(arguments.leaves, dims, strict=True)]
+        outputs = self._plain_outputs(arguments, leaves, self.module.training)
+        return None if outputs is None else (count, outputs)
+
+    def _plain_outputs(self, arguments: Arguments, leaves: list[Any], training: bool) -> list[Tensor] | None:
         snapshot = Snapshot(self.module)
         try:
+            if not training:
+                self.module.eval()
             with plain_calls():
-                return count, [tensor.shape for tensor in split_output(arguments.apply(self.forward, leaves))[0]]
+                return [tensor.detach() for tensor in split_output(arguments.apply(self.forward, leaves))[0]]
         except Exception:
             return None
         finally:
@@ -183,31 +205,65 @@ class Layout:
         ones = [tuple(d for d, extent in enumerate(shape) if extent == 1) for shape in shapes]
         key = tuple(arguments.paths), tuple(map(len, shapes)), tuple(ones)
         if key not in self._placements:
-            trial = None if all(found == (self.batch_dim,) for found in ones) else self._try(arguments, dims)
+            trial = None if ones == [(self.batch_dim,)] else self._try(arguments, dims)
             if trial and len(trial[1]) == len(shapes):
-                placements = [_placement(one, many, trial[0]) for one, many in zip(shapes, trial[1], strict=True)]
+                found = [_placement(one, many.shape, trial[0]) for one, many in zip(shapes, trial[1], strict=True)]
             else:
-                placements = [("cat", min(self.batch_dim, len(s) - 1)) if s else ("reduce", 0) for s in shapes]
-            self._placements[key] = placements
+                found = [("cat", min(self.batch_dim, len(shape) - 1)) if shape else None for shape in shapes]
+            pooling = self._pooling(arguments, dims, len(shapes)) if None in found else []
+            self._placements[key] = [where or (pooling[index], 0) for index, where in enumerate(found)]
         return self._placements[key]
 
-    def _place(self, rows: Tensor, how: str, dim: int) -> Tensor:
-        if how != "reduce" and len(rows) == 1:
+    def _pooling(self, arguments: Arguments, dims: Dims, count: int) -> list[str]:
+        """Whether each output is a mean or a sum over the batch, from made-up data so that no record decides it."""
+
+        def outputs(copies: int) -> list[Tensor]:
+            leaves = [_copies_of_first(leaf, dim, copies) for leaf, dim in zip(arguments.leaves, dims, strict=True)]
+            for leaf, dim in zip(leaves, dims, strict=True):
+                if dim is not None and isinstance(leaf, Tensor):
+                    leaf.fill_(1)
+            return self._plain_outputs(arguments, leaves, training=False) or []
+
+        def kind(one: Tensor, many: Tensor) -> str:
+            ratio = float(many.double().abs().sum() / one.double().abs().sum())
+            return "mean" if abs(ratio - 1) < 0.05 else "sum" if abs(ratio / 4 - 1) < 0.05 else self.loss_reduction
+
+        one, four = outputs(1), outputs(4)
+        return list(map(kind, one, four)) if len(one) == len(four) == count else [self.loss_reduction] * count
+
+
+class _RescaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad * ctx.scale, None
+
+
+def rescale_gradient(tensor: Tensor, scale: float) -> Tensor:
+    return tensor if scale == 1 else _RescaledGradient.apply(tensor, scale)
+
+
+def _place(rows: Tensor, how: str, dim: int) -> Tensor:
+    if how in ("cat", "stack"):
+        if len(rows) == 1:
             return rows[0]
-        if how != "reduce":
-            moved = rows.movedim(0, dim)
-            return moved.flatten(dim, dim + 1) if how == "cat" else moved
-        if not rows.is_floating_point():
-            return rows[0] if len(rows) and (rows == rows[0]).all() else rows.sum(0)
-        # An example whose labels are all ignored has a loss of 0/0, and no gradient.
-        total = rows.nansum(0)
-        return total / max(1, len(rows)) if self.loss_reduction == "mean" else total
+        moved = rows.movedim(0, dim)
+        return moved.flatten(dim, dim + 1) if how == "cat" else moved
+    if not rows.is_floating_point():
+        return rows[0] if how == "mean" and len(rows) and (rows == rows[0]).all() else rows.sum(0)
+    # An example whose labels are all ignored has a loss of 0/0, and no gradient.
+    total = rows.nansum(0)
+    return total / max(1, len(rows)) if how == "mean" else total
 
 
-def _placement(one: torch.Size, many: torch.Size, count: int) -> Placement:
-    """Where an output holds the examples, from its shape for one example and for `count`."""
+def _placement(one: torch.Size, many: torch.Size, count: int) -> Placement | None:
+    """Where an output holds the examples, if it does, from its shape for one example and for `count`."""
     if one == many:
-        return "reduce", 0
+        return None
     for dim in range(len(many)):
         if dim < len(one) and many == (*one[:dim], one[dim] * count, *one[dim + 1 :]):
             return "cat", dim

@@ -60,9 +60,13 @@ class PrivateLoader(data.DataLoader[Any]):
         return super().__len__()
 
     def __len__(self) -> int:
-        """The number of steps; in a BatchMemoryManager, an estimate of the number of physical batches."""
-        rows = len(self.dataset) * self.sample_rate / world()[1]  # type: ignore[arg-type]
-        return self.num_steps() * math.ceil(rows / (self.max_physical_batch_size or math.inf) or 1)
+        return self.num_steps() * self.pieces_for(self.largest_batch())
+
+    def largest_batch(self) -> int:
+        return self.batch_size or 1
+
+    def pieces_for(self, rows: int) -> int:
+        return math.ceil(rows / self.max_physical_batch_size) if self.max_physical_batch_size else 1
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         epoch = self.ledger.begin_epoch()
@@ -83,10 +87,10 @@ class _Jobs:
         self.loader = loader
 
     def __iter__(self) -> Iterator[Job]:
-        secrets, limit = self.loader.keys.for_epoch(), self.loader.max_physical_batch_size
+        secrets = self.loader.keys.for_epoch()
         for step, indices in enumerate(self.loader.logical_batches(secrets)):
-            # Even pieces, so that none is left with a row or two.
-            pieces = max(1, math.ceil(len(indices) / limit)) if limit else 1
+            # The same number for every batch, or a scheduler stepped on each piece would reveal the batch's size.
+            pieces = self.loader.pieces_for(max(len(indices), self.loader.largest_batch()))
             for piece in range(pieces):
                 rows = indices[piece * len(indices) // pieces : (piece + 1) * len(indices) // pieces]
                 yield Job(rows, piece == pieces - 1, secrets.key("fetch", step, piece))
@@ -128,6 +132,13 @@ class DPDataLoader(PrivateLoader):
         share = len(range(rank, len(self.dataset), ranks))  # type: ignore[arg-type]
         for step in range(self.num_steps()):
             yield (rank + ranks * poisson_sample(secrets.key("sample", step), share, self.sample_rate)).tolist()
+
+    def largest_batch(self) -> int:
+        """A size that this rank's share of a batch passes less than once in 10¹² steps, by Bernstein's inequality."""
+        share, log_odds = math.ceil(len(self.dataset) / world()[1]), math.log(1e12)  # type: ignore[arg-type]
+        mean = share * self.sample_rate
+        excess = log_odds / 3 + math.sqrt(log_odds**2 / 9 + 2 * log_odds * mean * (1 - self.sample_rate))
+        return min(share, math.ceil(mean + excess))
 
     def num_steps(self) -> int:
         return math.floor(1 / self.sample_rate + 1e-9)  # 1 / (1 / 93) is just under 93

@@ -77,8 +77,7 @@ class GradSampleModule(nn.Module):
         recorded = self.recorder.tape.calls
         if len({call.size for call in recorded}) != 1:
             raise ValueError("There must have been a backward pass, on one batch, since the last step or zero_grad().")
-        size = recorded[0].size
-        grads = gradients_of(recorded, size, size if self.loss_reduction == "mean" else 1)
+        grads = gradients_of(recorded, recorded[0].size)
         return {name: grads.dense(param) for name, param in self._module.named_parameters() if param.requires_grad}
 
     def zero_grad(self, set_to_none: bool = True) -> None:

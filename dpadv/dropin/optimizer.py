@@ -174,8 +174,7 @@ class DPOptimizer(Optimizer):
                 if whole and skip and self.ledger.sampling == "poisson":
                     raise _accumulation_error()
             if calls:
-                grads = gradients_of(calls, sizes[0], sizes[0] if self.loss_reduction == "mean" else 1)
-                sq_norms = self._mechanism.add(grads)
+                sq_norms = self._mechanism.add(gradients_of(calls, sizes[0]))
                 if self.adaptive:
                     self._votes += self.adaptive.votes(sq_norms, self.max_grad_norm).to(self._votes)
         return whole and not skip

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +13,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from dpadv.dropin.keys import RunKeys
-from dpadv.dropin.layout import Arguments, Layout
-from dpadv.dropin.outputs import Origin, mark, origins_in, plain
+from dpadv.dropin.layout import Arguments, Layout, rescale_gradient
+from dpadv.dropin.outputs import POOLED_FAULT, PrivateOutput, faults_of, mark, origins_in, plain
 from dpadv.gradients import PrivacyError
-from dpadv.gradients.guards import calls
+from dpadv.gradients.guards import calls, keeping_class_weights
 from dpadv.gradients.tape import Call, Tape
 from dpadv.privacy.randomness import secret_rng
 
@@ -130,8 +131,9 @@ class _PrivateForward(Patch):
                 "Parts of the private model are being called one by one, with other code between them that could mix "
                 "examples. Put those calls in one module's forward(), and call that module."
             )
-        arguments.leaves = [plain(leaf) for leaf in arguments.leaves]
         size = self.layout.batch_size(arguments)
+        scale = size if size and recorder.loss_reduction == "mean" else 1
+        arguments.leaves = [self._entering(leaf, scale) for leaf in arguments.leaves]
         params: list[Tensor] = [param for param in self.module.parameters() if param.requires_grad]
         call = None
         if torch.is_grad_enabled():
@@ -140,8 +142,14 @@ class _PrivateForward(Patch):
             tape = recorder.tape if recorder.enabled else Tape()
             call = Call(tape, params, size, Moment(next(clock), tape.reached))
         device = params[0].device if params else next(x for x in arguments.leaves if isinstance(x, Tensor)).device
-        with secret_rng(recorder.keys.key("dropout"), device):
-            tensors, rebuild = self.layout.run(arguments, call)
-        faults = tuple(fault for origin in origins for fault in origin.faults)
-        origin = Origin(size, recorder.batch_dim, recorder.loss_reduction, faults=faults)
-        return rebuild([mark(tensor, origin) for tensor in tensors])
+        with secret_rng(recorder.keys.key("dropout"), device), keeping_class_weights():
+            placed, rebuild = self.layout.run(arguments, call, scale)
+        faults = faults_of(origins) + (POOLED_FAULT,) * any(origin.pooled for origin in origins)
+        return rebuild([mark(tensor, replace(origin, faults=faults)) for tensor, origin in placed])
+
+    def _entering(self, leaf: Any, scale: int) -> Any:
+        """An argument as the model takes it. Its gradient leaves on the loss's scale, not on the examples'."""
+        if not isinstance(leaf, Tensor) or not leaf.requires_grad or leaf in self.recorder.params:
+            return leaf
+        narrow = leaf.origin.narrow if isinstance(leaf, PrivateOutput) else None
+        return rescale_gradient(plain(leaf), 1 / scale).to(narrow or leaf.dtype)

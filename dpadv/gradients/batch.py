@@ -15,11 +15,10 @@ from dpadv.gradients.forms import Dense, Form
 
 @dataclass(frozen=True)
 class ExampleGradients:
-    """Example b's gradient of a parameter is `scale` times row b of its form, or zero if it has none."""
+    """Example b's gradient of a parameter is row b of its form, or zero if it has none."""
 
     forms: dict[Tensor, Form]
     size: int
-    scale: float = 1.0
 
     @classmethod
     def from_dense(cls, grads: dict[Tensor, Tensor]) -> ExampleGradients:
@@ -36,11 +35,10 @@ class ExampleGradients:
                     rows[place] = row
             for place, form in structured:
                 rows[place] = form.sq_norms().to(rows[0])
-        return torch.stack(rows) * self.scale**2
+        return torch.stack(rows)
 
     def add_weighted(self, params: Sequence[Tensor], factors: Tensor, sums: Sequence[Tensor]) -> None:
         """sums[p] += Σ_b factors[p, b] × gradient[p, b]. A factor of 0 drops even a non-finite gradient."""
-        factors = factors * self.scale
         dense, structured = self._by_launch(params)
         with torch.autocast(params[0].device.type, enabled=False):
             for places, grads in dense:
@@ -56,14 +54,14 @@ class ExampleGradients:
             return param.new_zeros(self.size, *param.shape)
         with torch.autocast(param.device.type, enabled=False):
             grads = self.forms[param].dense()
-        return (grads if self.scale == 1 else grads * self.scale).to(param.dtype).contiguous()
+        return grads.to(param.dtype).contiguous()
 
     def _by_launch(
         self, params: Sequence[Tensor]
     ) -> tuple[Iterable[tuple[list[int], list[Tensor]]], list[tuple[int, Form]]]:
         """The dense gradients that can share a launch, and the other forms, with their places in `params`."""
         dense: dict[object, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
-        structured = []
+        structured: list[tuple[int, Form]] = []
         for place, param in enumerate(params):
             form = self.forms.get(param)
             if isinstance(form, Dense):

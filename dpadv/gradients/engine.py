@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from dpadv.gradients import recurrent, rewrites, taps  # noqa: F401  (they register the rules)
 from dpadv.gradients.batch import ExampleGradients
@@ -19,7 +18,7 @@ from dpadv.gradients.guards import PrivacyError, SlowPathWarning, no_stored_exam
 from dpadv.gradients.mode import Diverged, ExampleMode
 from dpadv.gradients.one_by_one import one_by_one
 from dpadv.gradients.outputs import Outputs, join_outputs, split_output
-from dpadv.gradients.tape import Call, Pass, Tape, gradients_of
+from dpadv.gradients.tape import Call, Pass, Tape, gradients_of, leaves_behind
 
 CHANNELS_LAST, AS_WRITTEN, ONE_BY_ONE = range(3)
 # More branches than this in one batch cost more than running the examples singly.
@@ -127,6 +126,7 @@ def _vmapped(
         mode.check_watched()
         note_activations(model, tensors[0], mode.bytes_per_example)
         leaves, rebuild = split_output(output)
+        mode.refuse_stale(leaves)
         results.append(([mode.rows(leaf).contiguous() if mode.relaid else mode.rows(leaf) for leaf in leaves], rebuild))
         return ()
 
@@ -147,18 +147,5 @@ class _Unsplit:
 
 def _refuse_escapes(outputs: Sequence[Tensor], inputs: Sequence[Tensor], params: Sequence[Tensor]) -> None:
     """A parameter that reached the output unseen by the mode, as in TorchScript, would lose its gradient."""
-    tracked = set(map(id, params))
-    for node in graph_nodes(outputs, stop_at=inputs):
-        if id(getattr(node, "variable", None)) in tracked:
-            raise NotImplementedError("it uses a parameter inside TorchScript, an extension or a cached tensor")
-
-
-def graph_nodes(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> Iterator[Node]:
-    seen = {None, *(tensor.grad_fn for tensor in stop_at)}
-    pending = [tensor.grad_fn for tensor in outputs]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [parent for parent, _ in node.next_functions]
+    if not leaves_behind(outputs, stop_at=inputs).isdisjoint(map(id, params)):
+        raise NotImplementedError("it uses a parameter inside TorchScript, an extension or a cached tensor")

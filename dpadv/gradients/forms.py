@@ -203,7 +203,7 @@ def spread(pieces: list[tuple[Tensor, Form]], size: int) -> list[Form]:
     alike: dict[object, list[tuple[Tensor, Form]]] = defaultdict(list)
     seen: dict[object, int] = defaultdict(int)
     for rows, piece in pieces:
-        form = piece if isinstance(piece, Dense | Outer | Rows) else Dense(piece.dense())
+        form: Form = piece if isinstance(piece, Dense | Outer | Rows) else Dense(piece.dense())
         kind = tuple((v.shape[1:], v.dtype) if isinstance(v, Tensor) else v for v in vars(form).values())
         # The nth use of this kind by each group shares one tensor, because the groups are disjoint.
         seen[id(rows), kind] += 1

@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpadv.internals import is_batched, own_buffers, own_parameters, version
+from dpadv.internals import is_batched, own_buffers, own_parameters, pytree, version
 
 
 class PrivacyError(ValueError):
@@ -24,6 +24,7 @@ class SlowPathWarning(UserWarning):
 
 class _Calls(threading.local):
     plain = False
+    keep_class_weights = False
 
 
 calls = _Calls()
@@ -37,6 +38,30 @@ def plain_calls() -> Iterator[None]:
         yield
     finally:
         calls.plain = before
+
+
+@contextmanager
+def keeping_class_weights() -> Iterator[None]:
+    """For code that was written for a whole batch: for one example, torch's weighted mean would cancel its weight."""
+    before, calls.keep_class_weights = calls.keep_class_weights, True
+    try:
+        yield
+    finally:
+        calls.keep_class_weights = before
+
+
+def cancels_class_weights(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return (
+        (func is F.cross_entropy or func is F.nll_loss)
+        and calls.keep_class_weights
+        and kwargs["weight"] is not None
+        and kwargs["reduction"] == "mean"
+        and not args[1].is_floating_point()
+    )
+
+
+def mean_over_targets(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return func(*args, **kwargs | {"reduction": "sum"}) / (args[1] != kwargs["ignore_index"]).sum().clamp(min=1)
 
 
 def refuse_statistics(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -61,14 +86,43 @@ def written_from_data(name: str) -> PrivacyError:
     )
 
 
+class Withheld:
+    """Takes the place of one example's tensor that the forward pass left on a module, so that using it fails."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise PrivacyError(
+            f"The forward pass stored {self._name!r} on a module, but it runs for each example alone, so there is no "
+            "value for the batch. Return it from forward() instead."
+        )
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls))._refuse()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __getitem__ = __float__ = _refuse
+
+
 @contextmanager
 def no_stored_examples(model: nn.Module) -> Iterator[None]:
     """Refuse a buffer that a vmapped forward rebinds to a value from the data. vmap itself stops in-place writes."""
-    before = [(held, dict(held)) for layer in model.modules() if (held := own_buffers(layer))]
+    layers = list(model.modules())
+    before = [(held, dict(held)) for layer in layers if (held := own_buffers(layer))]
     stored = None
     try:
         yield
     finally:
+        for attributes in map(vars, layers):
+            for name, value in attributes.items():
+                if type(value) is Tensor and is_batched(value):
+                    attributes[name] = Withheld(name)
         for held, original in before:
             for name, buffer in held.items():
                 if buffer is not None and is_batched(buffer):
@@ -87,11 +141,11 @@ class Snapshot:
         def copied(tensor: Tensor) -> bool:
             return not isinstance(tensor, nn.Parameter) or (copy_trainable and tensor.requires_grad)
 
-        self._attributes = [(vars(layer), dict(vars(layer))) for layer in model.modules()]
+        self._attributes = [(layer, dict(vars(layer))) for layer in model.modules()]
         self._registries = [
             (held, dict(held)) for layer in model.modules() for held in (own_buffers(layer), own_parameters(layer))
         ]
-        named = [item for _, held in self._attributes + self._registries for item in held.items()]
+        named = [item for _, held in (*self._attributes, *self._registries) for item in held.items()]
         self._tensors = [
             (name, value, version(value), value.detach().clone() if copied(value) else None)
             for name, value in named
@@ -100,7 +154,14 @@ class Snapshot:
 
     def forget_attributes(self) -> None:
         """Drop what the last example left on the modules, so that the next cannot read it."""
-        for attributes, original in self._attributes:
+        for layer, original in self._attributes:
+            attributes = vars(layer)
+            for name, value in attributes.items():
+                # Putting the old value back would silently drop a stored loss term. torch's hooks remake their weights.
+                remade = not own_parameters(layer).keys().isdisjoint((f"{name}_orig", f"{name}_g"))
+                stored = type(value) is Tensor and value is not original.get(name) and not remade
+                if stored and (is_batched(value) or value.grad_fn is not None):
+                    original[name] = Withheld(name)
             attributes.clear()
             attributes.update(original)
 

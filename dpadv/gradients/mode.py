@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpadv.gradients.forms import Dense, Form
-from dpadv.gradients.guards import Snapshot, refuse_statistics
+from dpadv.gradients.guards import Snapshot, cancels_class_weights, mean_over_targets, refuse_statistics
 from dpadv.gradients.tape import Pass, Recorder
 from dpadv.internals import is_batched, outside_vmap, pytree, rebatch, saved_tensor_hooks, unbatch, version, vmap_level
 
@@ -53,6 +53,7 @@ class ExampleMode(TorchFunctionMode):
         self.level: int = vmap_level() or 0
         self.relaid = False  # whether some activation is channels_last where the model expects otherwise
         self.bytes_per_example = 0
+        self.stale: dict[int, Tensor] = {}  # by address: tensors whose random values went to a batched copy instead
         self._hooks = saved_tensor_hooks()
         self._copies: dict[int, Tensor] = {}
         self._watched: list[tuple[Tensor, int]] = []
@@ -61,6 +62,11 @@ class ExampleMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if saved_tensor_hooks() != self._hooks:
             raise NotImplementedError("it uses torch.utils.checkpoint or other saved-tensor hooks")
+        if self.stale:
+            self.refuse_stale((*args, *kwargs.values()))
+        if cancels_class_weights(func, args, kwargs):
+            with self:
+                return mean_over_targets(func, args, kwargs)
         handler = RULES.get(func)
         if handler is not None and vmap_level() == self.level:
             refuse_statistics(func, args, kwargs)
@@ -70,8 +76,7 @@ class ExampleMode(TorchFunctionMode):
         if not self.shared or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         tensors = list(tensors_in((*args, *kwargs.values())))
-        shared = [tensor for tensor in tensors if id(tensor) in self.shared]
-        if not shared:
+        if not any(id(tensor) in self.shared for tensor in tensors):
             return func(*args, **kwargs)
         if vmap_level() != self.level:
             raise NotImplementedError("it applies a torch.func transform of its own")
@@ -79,21 +84,16 @@ class ExampleMode(TorchFunctionMode):
             result = func(*args, **kwargs)
             outputs = [tensor for tensor in tensors_in((result,)) if id(tensor) not in self.shared]
             if func in _COPIES_METADATA or not any(map(is_batched, outputs)):
-                self._share(outputs, shared)
+                self.shared.update({id(t): t for t in outputs if t.grad_fn is not None and not is_batched(t)})
                 return result
             # A random op, such as dropout on a parameter, gave each example its own result.
         args, kwargs = pytree.tree_map(self.separated, (args, kwargs))
         return func(*args, **kwargs)
 
-    def _share(self, outputs: list[Tensor], inputs: list[Tensor]) -> None:
-        sources = tuple({id(param): param for tensor in inputs for param in self.shared[id(tensor)][1]}.values())
-        for tensor in outputs:
-            if tensor.grad_fn is not None and not is_batched(tensor):
-                self.shared[id(tensor)] = tensor, sources
-        # An in-place op returns its first argument, which now depends on the others too.
-        first = inputs[0]
-        if not outputs and len(inputs) > 1 and not first.is_leaf:
-            self.shared[id(first)] = first, sources
+    def refuse_stale(self, values: Iterable[Any]) -> None:
+        for tensor in tensors_in(values) if self.stale else ():
+            if not is_batched(tensor) and tensor.untyped_storage().data_ptr() in self.stale:
+                raise NotImplementedError("it fills a tensor with random values in place, and drops the result")
 
     def separated(self, value: Any) -> Any:
         """A shared tensor as a batched one with a dense per-example gradient; anything else as it is."""

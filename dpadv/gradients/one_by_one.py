@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpadv.gradients.forms import Dense
-from dpadv.gradients.guards import Snapshot, plain_calls, refuse_statistics
+from dpadv.gradients.guards import Snapshot, cancels_class_weights, mean_over_targets, plain_calls, refuse_statistics
 from dpadv.gradients.outputs import Outputs, join_outputs, split_output
 from dpadv.gradients.tape import Call, Pass
 
@@ -18,6 +18,8 @@ from dpadv.gradients.tape import Call, Pass
 class _NoStatistics(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         refuse_statistics(func, args, kwargs or {})
+        if cancels_class_weights(func, args, kwargs or {}):
+            return mean_over_targets(func, args, kwargs)
         return func(*args, **(kwargs or {}))
 
 

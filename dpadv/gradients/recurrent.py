@@ -54,7 +54,8 @@ def _refuse_batched(weights: Sequence[Tensor | None]) -> None:
 @rule(*_CELLS)
 def _single_step(mode: ExampleMode, func: Any, input: Tensor, hx: Any, *weights: Any) -> Any:
     _refuse_batched(weights)
-    w_input, w_hidden, b_input, b_hidden = (*weights, None, None)[:4]
+    w_input, w_hidden = weights[:2]
+    b_input, b_hidden = (*weights[2:], None, None)[:2]
     x, state = mode.rows(input), tuple(map(mode.rows, [hx] if isinstance(hx, Tensor) else hx))
     with outside_vmap():
         projected = tapped_linear(mode, x, w_input, b_input), tapped_linear(mode, state[0], w_hidden, b_hidden)

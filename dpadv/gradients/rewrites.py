@@ -98,6 +98,15 @@ def _branch(mode: ExampleMode, func: Any, tensor: Tensor) -> Any:
     return func(choices[0])
 
 
+@rule(Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_, Tensor.exponential_)
+def _random_fill(mode: ExampleMode, func: Any, tensor: Tensor, *args: Any, **options: Any) -> Any:
+    """Stochastic depth and `rsample` fill a fresh tensor in place, which has no room for a draw for each example."""
+    if is_batched(tensor) or tensor.requires_grad or not tensor.numel():
+        return NotImplemented
+    mode.stale[tensor.untyped_storage().data_ptr()] = tensor
+    return func(mode.batched(tensor.new_empty(mode.size, *tensor.shape)), *args, **options)
+
+
 @rule(Tensor.view, Tensor.view_as)
 def _view(mode: ExampleMode, func: Any, tensor: Tensor, *shape: Any, **options: Any) -> Any:
     """A view that the model's own layout allows may need a copy, now that convolutions give channels_last."""

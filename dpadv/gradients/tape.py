@@ -7,7 +7,7 @@ A `Tape` collects the `Call`s, or forward passes, that a backward pass has reach
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from dpadv.internals import version, view_base, will_execute
 
 # From the output gradient and the saved tensors to (weight, its per-example gradient).
 Recorder = Callable[..., Iterator[tuple[Tensor, Form]]]
+_WORTH_A_CALL = 2**15  # entries of a weight, from which a backward call for each example beats one vmap
 
 
 class Tape:
@@ -68,8 +69,8 @@ class Pass:
         self.call, self.rows = call, rows
         self.uses: list[tuple[Tensor, Form]] = []
         self.held: list[tuple[Tensor, int]] = []
-        # id of a parameter, or of a tensor computed from parameters alone -> (that tensor, the parameters)
-        self.shared: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {id(p): (p, (p,)) for p in call.params}
+        # The parameters, and the tensors computed from parameters alone, by id.
+        self.shared: dict[int, Tensor] = {id(param): param for param in call.params}
 
     def tap(self, out: Tensor, recorder: Recorder, *saved: Tensor) -> Tensor:
         """`out`, marked so that `recorder` sees its gradient."""
@@ -100,7 +101,7 @@ class Pass:
             else:
                 derived[weight].append(form)
         for weight, forms in derived.items():
-            yield from _pull_back(weight, combine(forms).dense(), self.shared[id(weight)][1])
+            yield from _pull_back(weight, combine(forms).dense(), self.call.params)
 
 
 class _Tap(torch.autograd.Function):
@@ -140,18 +141,47 @@ def _through_view(view: Tensor, form: Form) -> tuple[Tensor, Form] | None:
     return None
 
 
-def _pull_back(weight: Tensor, grads: Tensor, params: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, Form]]:
+def _pull_back(weight: Tensor, grads: Tensor, params: Sequence[Tensor]) -> Iterator[tuple[Tensor, Form]]:
     """From the gradients of a function of the parameters, computed once for the batch, to theirs."""
+    reached = leaves_behind([weight])
+    params = [param for param in params if id(param) in reached]
+    if not params:
+        return iter(())
 
     def one(grad: Tensor) -> tuple[Tensor, ...]:
         return torch.autograd.grad(weight, params, grad, retain_graph=True, materialize_grads=True)
 
+    pulled: Sequence[Tensor]
     with plain_calls(), torch.autograd.set_multithreading_enabled(False):
-        pulled = torch.func.vmap(one)(grads.to(weight.dtype))
+        if weight.device.type != "cpu" or weight.numel() < _WORTH_A_CALL:
+            pulled = torch.func.vmap(one)(grads.to(weight.dtype))
+        else:  # one example's intermediate values stay in the cache
+            pulled = [param.new_empty_strided((len(grads), *param.shape), _rows_like(param)) for param in params]
+            for example, grad in enumerate(grads):
+                for rows, row in zip(pulled, one(grad.to(weight.dtype)), strict=True):
+                    rows[example] = row
     return ((param, Dense(rows.detach())) for param, rows in zip(params, pulled, strict=True))
 
 
-def gradients_of(calls: Sequence[Call], size: int, scale: float = 1.0) -> ExampleGradients:
+def _rows_like(param: Tensor) -> tuple[int, ...]:
+    return param.numel(), *torch.empty_like(param, device="meta").stride()
+
+
+def leaves_behind(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> set[int]:
+    """The ids of the leaf tensors that the outputs' graph reaches."""
+    seen: set[Any] = {None, *(tensor.grad_fn for tensor in stop_at)}
+    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
+    leaves = set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.add(id(node.variable))
+    return leaves
+
+
+def gradients_of(calls: Sequence[Call], size: int) -> ExampleGradients:
     """Add up the calls, in each of which row b is the same record."""
     uses: dict[Tensor, list[Form]] = defaultdict(list)
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -165,4 +195,4 @@ def gradients_of(calls: Sequence[Call], size: int, scale: float = 1.0) -> Exampl
                         pieces[param].append((part.rows, form))
             for param, partial in pieces.items():
                 uses[param] += spread(partial, size)
-        return ExampleGradients({param: combine(forms) for param, forms in uses.items()}, size, scale)
+        return ExampleGradients({param: combine(forms) for param, forms in uses.items()}, size)

@@ -12,8 +12,11 @@ class StandardisedConv2d(nn.Conv2d):
     """A convolution whose filters each have mean 0 and norm 1."""
 
     def forward(self, x: Tensor) -> Tensor:
-        centred = self.weight - self.weight.mean((1, 2, 3), keepdim=True)
-        weight = centred * (centred.square().sum((1, 2, 3), keepdim=True) + 1e-4).rsqrt()
+        # As one op, because the private step runs its backward pass for every example.
+        filters = self.weight.movedim(1, -1)
+        fan_in = filters[0].numel()
+        norm = filters.new_full(filters.shape[1:], fan_in**-0.5)
+        weight = F.layer_norm(filters, norm.shape, norm, eps=1e-4 / fan_in).movedim(-1, 1)
         return F.conv2d(x, weight, self.bias, self.stride, self.padding)
 
 

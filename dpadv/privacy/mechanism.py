@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dpadv.gradients import ExampleGradients
+from dpadv.gradients import ExampleGradients, PrivacyError
 from dpadv.privacy.accounting import check_noise_multiplier
 from dpadv.privacy.clipping import Clipping, zero_sum
 from dpadv.privacy.update import noisy_update
@@ -18,6 +18,8 @@ class Mechanism:
     Every trainable parameter gets noise at every step, whether or not a gradient reached it:
     which parameters a batch used is private too.
     """
+
+    _sensitivity: float
 
     def __init__(
         self,
@@ -38,7 +40,13 @@ class Mechanism:
 
     @property
     def params(self) -> list[Tensor]:
-        return [param for group in self.optimizer.param_groups for param in group["params"] if param.requires_grad]
+        params = [param for group in self.optimizer.param_groups for param in group["params"] if param.requires_grad]
+        if len(set(map(id, params))) < len(params):
+            raise PrivacyError(
+                "The optimizer lists a parameter twice, as happens with tied weights, so each record would count "
+                "twice in it. Build the optimizer from one model's parameters()."
+            )
+        return params
 
     def add(self, grads: ExampleGradients) -> Tensor:
         """Clip one physical batch into the running sum. Returns its squared norms, which are private."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -42,13 +43,19 @@ def refuse_batch_statistics(model: nn.Module) -> None:
 
 def replace_batch_norm(model: nn.Module, num_groups: int | None = None, per_channel: bool = False) -> nn.Module:
     """Swap each BatchNorm for a GroupNorm and drop InstanceNorm's running statistics, in place. Use the result."""
+
+    @functools.cache  # a layer that is registered twice stays one layer
+    def replacement(layer: BatchNorm) -> nn.Module:
+        return _group_norm_like(layer, layer.num_features if per_channel else num_groups or _default_groups(layer))
+
     if isinstance(model, BatchNorm):
-        return _group_norm_like(model, model.num_features if per_channel else num_groups or _default_groups(model))
-    if isinstance(model, InstanceNorm):
-        model.track_running_stats = False
-        model.running_mean = model.running_var = model.num_batches_tracked = None
-    for name, child in model.named_children():
-        setattr(model, name, replace_batch_norm(child, num_groups, per_channel))
+        return replacement(model)
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(layer, BatchNorm):
+            model.set_submodule(name, replacement(layer))
+        elif isinstance(layer, InstanceNorm):
+            layer.track_running_stats = False
+            layer.running_mean = layer.running_var = layer.num_batches_tracked = None
     return model
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,11 +16,9 @@ from dpadv_kernels.pairs import (
     Window,
     as_weights,
     chunk_size,
-    gradient_rows,
     make_pair,
     matrix_chunks,
-    padded_pixels,
-    patches,
+    weight_gradient,
 )
 from dpadv_kernels.precision import full_precision, product_in_runs, result_dtype, sum_of_squares
 from dpadv_kernels.tiles import (
@@ -54,8 +53,8 @@ def direct_sq_norms(a: Tensor, g: Tensor, window: Window | None = None) -> Tenso
 
 def _products_torch(pair: Pair) -> Tensor:
     dtype = result_dtype(pair.a, pair.g)
-    if pair.window and _can_shift(pair):
-        return _shifted_products(pair, pair.window, dtype)
+    if pair.window and _can_group(pair, dtype):
+        return _grouped_products(pair, pair.window)
     products = pair.a.new_empty((pair.batch, pair.groups, pair.outputs, pair.inputs), dtype=dtype)
     with full_precision(products.device):
         for examples, a, g in matrix_chunks(pair, dtype):
@@ -63,35 +62,33 @@ def _products_torch(pair: Pair) -> Tensor:
     return as_weights(products.flatten(1, 2), pair)
 
 
-_WORTH_SHIFTING = 256  # Rows. Against plain im2col, 3×3 kernels took 0.77 of the time at 32×32, and 1.15 at 8×8.
+_WORTH_GROUPING = 100  # Rows. With fewer, writing the result takes longer than computing it, and bmm writes it once.
 
 
-def _can_shift(pair: Pair) -> bool:
+def _can_group(pair: Pair, dtype: torch.dtype) -> bool:
+    """Against im2col and bmm, oneDNN's grouped convolution took half the time with AVX-512 and as long with AVX2."""
+    vectors = torch.backends.cpu.get_cpu_capability()
     return (
-        pair.window is not None
-        and pair.a.device.type == "cpu"
-        and pair.groups == pair.a.shape[1] == pair.window.stride[0] == 1
-        and pair.window.kernel_size[0] > 1
-        and pair.weight_shape[1] >= FEW_CHANNELS
-        and pair.rows >= _WORTH_SHIFTING
+        pair.a.device.type == "cpu"
+        and dtype == torch.float32
+        and pair.rows >= _WORTH_GROUPING
+        and (vectors == "AVX512" or (vectors == "AVX2" and pair.weight_shape[1] >= FEW_CHANNELS))
     )
 
 
-def _shifted_products(pair: Pair, window: Window, dtype: torch.dtype) -> Tensor:
-    """Copy patches along all axes but the first, whose taps are then overlapping views of that one copy."""
-    taps, gap = window.kernel_size[0], window.dilation[0]
-    strips = patches(padded_pixels(pair.a, window, dtype), window, first_axis=1)[:, 0, 0]
-    width = pair.inputs // taps
-    size = chunk_size(pair, (strips[0].numel() + pair.outputs * (pair.rows + pair.inputs)) * dtype.itemsize)
-    buffer = strips.new_empty((size, *strips.shape[1:]))
-    shifted = buffer.as_strided((taps, size, pair.rows, width), (buffer.stride(1) * gap, buffer.stride(0), width, 1))
-    gradients = gradient_rows(pair)[:, 0].to(dtype).mT
-    products = strips.new_empty((pair.batch, pair.outputs, taps, width))
+def _grouped_products(pair: Pair, window: Window) -> Tensor:
+    """Lay a few examples side by side as the groups of one convolution, whose weight gradient is then all of theirs."""
+
+    def side_by_side(images: Tensor) -> Tensor:  # [n, V, C, *size] to [V, n × C, *size], channels last
+        return images.movedim((0, 2), (-2, -1)).contiguous().float().flatten(-2).movedim(-1, 1)
+
+    size = chunk_size(pair, 4 * (pair.a[0].numel() + pair.g[0].numel() + math.prod(pair.weight_shape)))
+    products = as_weights(pair.a.new_empty((pair.batch, math.prod(pair.weight_shape)), dtype=torch.float32), pair)
     with full_precision(products.device):
-        for strip, g, out in zip(strips.split(size), gradients.split(size), products.split(size), strict=True):
-            buffer[: len(strip)] = strip
-            torch.stack([torch.bmm(g, rows) for rows in shifted[:, : len(strip)]], 2, out=out)
-    return as_weights(products, pair)
+        for a, g, out in zip(pair.a.split(size), pair.g.split(size), products.split(size), strict=True):
+            out = out.flatten(0, 1)
+            out.copy_(weight_gradient(side_by_side(a), side_by_side(g), out, window, len(a) * pair.groups))
+    return products
 
 
 def _sq_norms_torch(pair: Pair) -> Tensor:

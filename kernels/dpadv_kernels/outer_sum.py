@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from dpadv_kernels.backend import ENOUGH_PROGRAMS, Kernel, Value, cdiv, uses_triton
-from dpadv_kernels.pairs import Pair, Window, as_weights, make_pair
+from dpadv_kernels.pairs import Pair, Window, as_weights, make_pair, weight_gradient
 from dpadv_kernels.precision import LONGEST_RUN, drop_rows, full_precision, product_in_runs
 from dpadv_kernels.tiles import (
     is_half,
@@ -23,8 +22,6 @@ from dpadv_kernels.tiles import (
 
 if TYPE_CHECKING:
     import triton.language as tl
-
-_WEIGHT_GRADIENTS = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
 
 
 def outer_weighted_sum(a: Tensor, g: Tensor, factors: Tensor, out: Tensor, window: Window | None = None) -> None:
@@ -52,8 +49,7 @@ def _sum_torch(pair: Pair, factors: Tensor, out: Tensor) -> None:
     a, g = a.flatten(0, 1), g.flatten(0, 1)
     with full_precision(out.device):
         if window := pair.window:
-            weight_gradient = _WEIGHT_GRADIENTS[len(window.kernel_size)]
-            out += weight_gradient(a, out.shape, g, window.stride, window.padding, window.dilation, window.groups)
+            out += weight_gradient(a, g, out, window, window.groups)
         elif pair.rows > LONGEST_RUN:
             out += product_in_runs(g.mT, a)
         else:

@@ -85,6 +85,12 @@ def as_weights(matrices: Tensor, pair: Pair) -> Tensor:
     return matrices.view(matrices.shape[0], outputs, *kernel, channels).movedim(-1, 2)
 
 
+def weight_gradient(a: Tensor, g: Tensor, like: Tensor, window: Window, groups: int) -> Tensor:
+    """The library's weight gradient for images [N, C, *size], summed over them. Only the layout of `like` is read."""
+    geometry = window.stride, window.padding, window.dilation, False, [0], groups
+    return torch.ops.aten.convolution_backward(g, a, like, None, *geometry, (False, True, False))[1]
+
+
 def padded_pixels(images: Tensor, window: Window, dtype: torch.dtype, planar: bool = False) -> Tensor:
     """Return [B, V, C, *in] as [B, groups, V, *padded, C / groups], with channels innermost in memory unless planar."""
     pixels = images.unflatten(2, (window.groups, -1)).movedim(3, -1).transpose(1, 2)
@@ -109,10 +115,10 @@ def slide(padded: Tensor, window: Window, axis: int) -> Tensor:
     return padded.unfold(3 + axis, gap * (window.kernel_size[axis] - 1) + 1, window.stride[axis])[..., ::gap]
 
 
-def patches(padded: Tensor, window: Window, first_axis: int = 0) -> Tensor:
-    """View `padded_pixels` as [B, groups, V, *out, *kernel, C / groups]; axes before the first are left as they are."""
+def patches(padded: Tensor, window: Window) -> Tensor:
+    """View `padded_pixels` as [B, groups, V, *out, *kernel, C / groups]."""
     rank = len(window.kernel_size)
-    for axis in range(first_axis, rank):
+    for axis in range(rank):
         padded = slide(padded, window, axis)
     return padded.movedim(3 + rank, -1)
 

@@ -146,10 +146,10 @@ def observed_randomness(workers=0, **options):
     loader = data.DataLoader(Jittered(), 20, num_workers=workers, generator=torch.Generator().manual_seed(0))
     model, optimizer, loader = private(plain, loader=loader, noise_multiplier=1.0, **options)
     for indices, jitter in loader:
-        in_loop, out = torch.rand(3), model(torch.ones(len(indices), 1))
+        seen, out = [indices, jitter[:3], torch.rand(3)], model(torch.ones(len(indices), 1))
         (0 * out.mean()).backward()
         optimizer.step()
-    return [indices, jitter[:3], in_loop, out[0] == 0, plain[0].weight.grad]
+    return [*seen, out[0] == 0, plain[0].weight.grad]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

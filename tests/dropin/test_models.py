@@ -210,6 +210,11 @@ def test_the_loss_prints_and_saves_like_any_tensor():
     assert type(loss.detach()) is torch.Tensor
 
 
+def test_fix_replaces_a_layer_that_is_registered_twice_by_one():
+    fixed = ModuleValidator.fix(nn.Sequential(*[nn.BatchNorm2d(4)] * 2))
+    assert type(fixed[0]) is nn.GroupNorm and fixed[0] is fixed[1]
+
+
 def test_fix_replaces_batch_norm_and_leaves_attention_alone():
     model = nn.ModuleList([nn.BatchNorm2d(48), nn.InstanceNorm1d(3, track_running_stats=True)])
     model.append(nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True))

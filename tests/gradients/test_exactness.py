@@ -2,6 +2,7 @@ import warnings
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 from dpadv import clipped_grad_sum, per_example_grads
@@ -67,6 +68,29 @@ def test_each_example_gets_its_own_dropout_mask_even_on_a_parameter():
     grads = per_example_grads(model, torch.sum, torch.ones(8, 64))["w"]
     assert set(grads.unique().tolist()) == {0.0, 2.0}
     assert len(grads.unique(dim=0)) == 8
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: torchvision.ops.stochastic_depth(x, 0.5, "row"),
+        lambda x: x * torch.distributions.Normal(0.0, 1.0).rsample((1, 1)),
+    ],
+)
+def test_in_place_random_draws_differ_between_examples_and_stay_fast(draw):
+    model = zoo.Net(lambda m, x: draw(x * m.w), w=torch.ones(1))
+    assert per_example_grads(model, torch.sum, torch.ones(400, 1))["w"].std().item() == pytest.approx(1, abs=0.2)
+
+
+def test_a_draw_that_is_read_from_the_filled_tensor_is_not_lost():
+    def forward(m, x):
+        noise = torch.zeros(1)
+        noise.uniform_(1, 2)
+        return x * m.w * noise
+
+    with pytest.warns(SlowPathWarning):
+        grads = per_example_grads(zoo.Net(forward, w=torch.ones(1)), torch.sum, torch.ones(9, 1))["w"]
+    assert grads.min() >= 1 and len(grads.unique()) == 9
 
 
 def test_a_fault_in_the_callers_code_surfaces_and_leaves_the_fast_path_open():

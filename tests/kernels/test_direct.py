@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dpadv_kernels import Window, direct, direct_sq_norms, outer_products, pairs, rounding_allowance
+from dpadv_kernels import direct, direct_sq_norms, outer_products, pairs, rounding_allowance
 from tests.kernels.cases import (
     CASES,
     Case,
@@ -38,22 +38,15 @@ def test_chunks_of_one_example(name, monkeypatch):
     check_products_and_norms(CASES[name].make())
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        CASES["conv2d-wide"],
-        CASES["conv2d-bf16"],
-        Case((2, 1, 8, 9, 8), 3, Window((3, 2), (1, 2), (1, 3), (2, 2)), "gaps"),
-        Case((3, 1, 8, 11), 2, Window((3,), (1,), (0,), (2,)), "contiguous"),
-        Case((2, 1, 8, 5, 4, 3), 2, Window((2, 3, 2), (1, 2, 1), (1, 1, 0), (1, 1, 1))),
-    ],
-)
-def test_shifted_views(case, monkeypatch):
-    monkeypatch.setattr(direct, "_WORTH_SHIFTING", 0)
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("conv")])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_both_cpu_routes_keep_a_nan_to_its_own_example(name, grouped, monkeypatch):
+    monkeypatch.setattr(direct, "_can_group", lambda *_: grouped)
     monkeypatch.setattr(direct, "chunk_size", lambda *_: 2)
-    pair = case.make()
-    assert direct._can_shift(pairs.make_pair(*pair))
-    check_products_and_norms(pair)
+    a, g, window = CASES[name].make()
+    check_products_and_norms((a, g, window))
+    a[0], g[0] = torch.nan, torch.inf
+    assert_near(outer_products(a, g, window)[1:], exact_gradients(a, g, window)[1:])
 
 
 def test_float64_stays_float64(device):

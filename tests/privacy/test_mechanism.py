@@ -68,8 +68,8 @@ def test_noise_follows_the_largest_bound_of_the_step():
 
 def dp_adv_step(device):
     torch.manual_seed(0)
-    layers = [nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.Tanh(), nn.Conv2d(4, 48, 2), nn.Tanh(), nn.Conv2d(48, 40, 2)]
-    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(160, 3)).to(device)
+    layers = [nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.Tanh(), nn.Conv2d(4, 48, 2), nn.Tanh(), nn.Conv2d(48, 160, 2)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(640, 3)).to(device)
     x, y = torch.rand(3, 2, 6, 6).to(device), torch.arange(3, device=device)
     optimizer = optim.SGD(model.parameters(), lr=1, momentum=0.9)
     mechanism = Mechanism(optimizer, noise_multiplier=0.01, clipping=Clipping(0.5), expected_batch_size=3)
