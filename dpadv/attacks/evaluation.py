@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dpadv.attacks.pgd import PGD
 from dpadv.attacks.victim import as_victim
+from dpadv.gradients.batching import pieces
 from dpadv.privacy.randomness import Secrets, subkey
 
 
@@ -34,7 +35,7 @@ def survives(
     with as_victim(model) as victim, torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
 
         def is_right(inputs: Tensor, labels: Tensor) -> Tensor:
-            logits = torch.cat([victim(victim.laid_out(inputs[rows])) for rows in victim.pieces(inputs)])
+            logits = torch.cat([victim(victim.laid_out(inputs[rows])) for rows in pieces(victim.model, inputs)])
             return (logits.argmax(1) == labels) & ~logits.isnan().any(1)
 
         for start in range(0, len(x), batch_size):

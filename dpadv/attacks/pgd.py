@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import dpadv_kernels as kernels
 from dpadv.attacks.losses import cross_entropy
 from dpadv.attacks.victim import Victim, as_victim
+from dpadv.gradients.batching import pieces
 from dpadv.privacy.randomness import Secrets, secret_rng, subkey
 
 Bound = float | Tensor
@@ -44,16 +45,14 @@ class PGD:
             raise ValueError(f"steps is {self.steps} and restarts is {self.restarts}: the least allowed are 0 and 1.")
         if self.norm not in ("linf", "l2"):
             raise ValueError(f"There is no norm {self.norm!r}: choose 'linf' or 'l2'.")
-        if self.bounds is not None and torch.as_tensor(self.bounds[0] > self.bounds[1]).any():
+        crossed = self.bounds is not None and self.bounds[0] > self.bounds[1]
+        if crossed.any() if isinstance(crossed, Tensor) else crossed:
             raise ValueError(f"bounds is {self.bounds}, but it must be (lower, upper).")
 
-    def __call__(
-        self, model: nn.Module, x: Tensor, y: Tensor, *, key: bytes | None = None, check_bounds: bool = True
-    ) -> Tensor:
+    def __call__(self, model: nn.Module, x: Tensor, y: Tensor, *, key: bytes | None = None) -> Tensor:
         """Adversarial examples for `x`. Of several restarts, each example keeps its worst.
 
-        Random starts are secret unless `key`, 32 bytes, is given. `check_bounds=False` spares a GPU the
-        wait for the check that `x` lies within `bounds`.
+        Random starts are secret unless `key`, 32 bytes, is given.
         """
         if len(x) != len(y):
             raise ValueError(f"There are {len(x)} inputs and {len(y)} targets: each input needs one.")
@@ -63,17 +62,19 @@ class PGD:
             return x.detach().clone()
         key = key or Secrets().key("attack")
         # Leaving inference mode takes fresh copies of any tensors that were made in it.
-        with torch.inference_mode(False), secret_rng(key, x.device), as_victim(model) as victim:
+        with torch.inference_mode(False), secret_rng(key, x.device):
             x, y = x.detach().clone(), y.detach().clone()
-            lower, upper = self._box(x)
-            if check_bounds:
-                _check_inside(x, lower, upper)
-            stream = kernels.stream_state(subkey(key, "start"), x.device)
-            x_adv = torch.empty_like(x)
-            for rows in victim.pieces(x):
-                attempts = self._attempts(victim, victim.laid_out(x[rows]), y[rows], stream, lower, upper)
+            _check_inside(x, *self._box(x))
+            return self.perturb(model, x, y, kernels.stream_state(subkey(key, "start"), x.device))
+
+    def perturb(self, model: nn.Module, x: Tensor, y: Tensor, stream: Tensor) -> Tensor:
+        """The attack alone, with starts drawn from `stream`. It reads nothing back, so a graph can hold it."""
+        x_adv, box = torch.empty_like(x), self._box(x)
+        with as_victim(model) as victim:
+            for rows in pieces(victim.model, x):
+                attempts = self._attempts(victim, victim.laid_out(x[rows]), y[rows], stream, *box)
                 x_adv[rows] = next(attempts) if self.restarts == 1 else self._worst(victim, attempts, y[rows])
-            return x_adv
+        return x_adv
 
     def _box(self, x: Tensor) -> tuple[Bound, Bound]:
         lower, upper = self.bounds or (-math.inf, math.inf)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from dpadv.gradients import map_examples, plain_calls
-from dpadv.gradients.batching import physical_batch_size
 from dpadv.internals import has_forward_hooks
 
 # Stock layers that, in eval mode, work on each row alone however they are configured.
@@ -35,14 +34,6 @@ class Victim:
         (logits,), _ = map_examples(self.model, lambda one: _logits(self.model(one)), [x.unsqueeze(1)], None)
         return logits[:, 0] if logits.dim() > 2 else logits  # a model may squeeze its batch of one
 
-    def pieces(self, x: Tensor) -> Iterator[slice]:
-        """Row ranges that suit the device."""
-        start = 0
-        while start < len(x):
-            stop = start + physical_batch_size(self.model, x)
-            yield slice(start, stop)
-            start = stop
-
     def laid_out(self, x: Tensor) -> Tensor:
         """Images as channels_last, which is faster. Other models get that from the engine, where it is safe."""
         return x.to(memory_format=torch.channels_last) if self.rowwise and x.dim() == 4 else x
@@ -55,13 +46,13 @@ def as_victim(model: nn.Module) -> Iterator[Victim]:
     try:
         model.eval()
         with plain_calls():
-            yield Victim(model, _is_rowwise(model))
+            yield Victim(model, is_rowwise(model))
     finally:
         for layer, training in modes:
             layer.training = training
 
 
-def _is_rowwise(model: nn.Module) -> bool:
+def is_rowwise(model: nn.Module) -> bool:
     """Whether the model is known not to mix rows. Its class can promise that with `rowwise = True`."""
     if has_forward_hooks(model):
         return False
@@ -69,7 +60,7 @@ def _is_rowwise(model: nn.Module) -> bool:
         return model.start_dim > 0
     if vars(type(model)).get("rowwise"):  # not inherited: a subclass may change forward
         return True
-    return type(model) in _ROWWISE_LAYERS and all(map(_is_rowwise, model.children()))
+    return type(model) in _ROWWISE_LAYERS and all(map(is_rowwise, model.children()))
 
 
 def _logits(output: Any) -> Tensor:

@@ -151,20 +151,22 @@ def _pull_back(weight: Tensor, grads: Tensor, params: Sequence[Tensor]) -> Itera
     def one(grad: Tensor) -> tuple[Tensor, ...]:
         return torch.autograd.grad(weight, params, grad, retain_graph=True, materialize_grads=True)
 
-    pulled: Sequence[Tensor]
+    pulled: Sequence[Tensor] = ()
     with plain_calls(), torch.autograd.set_multithreading_enabled(False):
         if weight.device.type != "cpu" or weight.numel() < _WORTH_A_CALL:
             pulled = torch.func.vmap(one)(grads.to(weight.dtype))
         else:  # one example's intermediate values stay in the cache
-            pulled = [param.new_empty_strided((len(grads), *param.shape), _rows_like(param)) for param in params]
             for example, grad in enumerate(grads):
-                for rows, row in zip(pulled, one(grad.to(weight.dtype)), strict=True):
+                own = one(grad.to(weight.dtype))
+                pulled = pulled or [_rows_like(row, len(grads)) for row in own]
+                for rows, row in zip(pulled, own, strict=True):
                     rows[example] = row
     return ((param, Dense(rows.detach())) for param, rows in zip(params, pulled, strict=True))
 
 
-def _rows_like(param: Tensor) -> tuple[int, ...]:
-    return param.numel(), *torch.empty_like(param, device="meta").stride()
+def _rows_like(row: Tensor, count: int) -> Tensor:
+    strides = torch.empty_like(row, device="meta").stride()
+    return row.new_empty_strided((count, *row.shape), (row.numel(), *strides))
 
 
 def leaves_behind(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> set[int]:

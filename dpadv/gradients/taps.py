@@ -162,9 +162,11 @@ def _convolve(
     x = mode.rows(input)
     with outside_vmap():
         a = _autocast(x).flatten(0, -image_dims - 1)
+        filters = mode.constant(weight)
         if mode.channels_last and a.dim() == 4:
-            a, mode.relaid = _channels_last(a), True
-        out = func(a, mode.constant(weight), mode.constant(bias), *options)
+            # The filters too, or the library would copy them once in each direction.
+            a, filters, mode.relaid = _channels_last(a), filters.contiguous(memory_format=torch.channels_last), True
+        out = func(a, filters, mode.constant(bias), *options)
         mode.bytes_per_example += out.nbytes // size
         if wants_weight or wants_bias:
             out = mode.tap(out, record, *[a] * wants_weight)

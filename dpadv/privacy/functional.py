@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dpadv.gradients import ExampleGradients, example_gradients
-from dpadv.gradients.batching import physical_batch_size
+from dpadv.gradients.batching import pieces
 from dpadv.privacy.clipping import Clipping, zero_sum
 from dpadv.privacy.randomness import Secrets, secret_rng
 
@@ -89,11 +89,8 @@ def _gradients(
         output = model(**dict(zip(inputs, own, strict=True))) if isinstance(inputs, Mapping) else model(*own)
         return loss_fn(output, *example[len(columns) :])
 
-    secrets, start = Secrets(seed), 0
-    while True:
-        stop = start + (rows or physical_batch_size(model, columns[0]))
-        with secret_rng(secrets.key("dropout", start), batch[0].device):
-            grads = [example_gradients(model, example_loss, *(column[start:stop] for column in batch))]
+    secrets = Secrets(seed)
+    for piece in pieces(model, columns[0], rows):
+        with secret_rng(secrets.key("dropout", piece.start), batch[0].device):
+            grads = [example_gradients(model, example_loss, *(column[piece] for column in batch))]
         yield grads.pop()
-        if (start := stop) >= len(batch[0]):
-            return

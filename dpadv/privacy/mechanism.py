@@ -16,10 +16,9 @@ class Mechanism:
     """One DP-SGD step is any number of `add` calls, on disjoint records, and then `step`.
 
     Every trainable parameter gets noise at every step, whether or not a gradient reached it:
-    which parameters a batch used is private too.
+    which parameters a batch used is private too. With `reuse_sums` the running sums stay at one
+    address, as a CUDA graph needs, and `.grad` does not keep the noisy gradient.
     """
-
-    _sensitivity: float
 
     def __init__(
         self,
@@ -28,6 +27,7 @@ class Mechanism:
         noise_multiplier: float,
         clipping: Clipping,
         expected_batch_size: float,
+        reuse_sums: bool = False,
     ) -> None:
         check_noise_multiplier(noise_multiplier)
         if not expected_batch_size > 0:
@@ -36,7 +36,9 @@ class Mechanism:
         self.noise_multiplier = noise_multiplier
         self.clipping = clipping
         self.expected_batch_size = expected_batch_size
-        self.discard()
+        self._reuse_sums = reuse_sums
+        self._sums: dict[Tensor, Tensor] = {}
+        self._sensitivity = 0.0
 
     @property
     def params(self) -> list[Tensor]:
@@ -56,7 +58,7 @@ class Mechanism:
 
     def discard(self) -> None:
         """Forget the running sum."""
-        self._sums: dict[Tensor, Tensor] = {}
+        self._sums = {param: total.zero_() for param, total in self._sums.items()} if self._reuse_sums else {}
         self._sensitivity = 0.0
 
     def step(self, key: bytes) -> None:
@@ -66,10 +68,12 @@ class Mechanism:
         sums = self._sums_of(params)
         # If the bound moved during the step, the noise follows the largest that was in force.
         std = self.noise_multiplier * max(self._sensitivity, self.clipping.sensitivity)
-        self.discard()
-        sum_over_ranks(sums)
-        # Each rank adds the same noise to the same total, so it counts once and the weights stay equal.
-        noisy_update(self.optimizer, dict(zip(params, sums, strict=True)), key, std, 1 / self.expected_batch_size)
+        try:
+            sum_over_ranks(sums)
+            # Each rank adds the same noise to the same total, so it counts once and the weights stay equal.
+            noisy_update(self.optimizer, dict(zip(params, sums, strict=True)), key, std, 1 / self.expected_batch_size)
+        finally:
+            self.discard()
 
     def _sums_of(self, params: list[Tensor]) -> list[Tensor]:
         for param in params:

@@ -13,6 +13,7 @@ from dpadv.training.feed import Feed
 from dpadv.training.hardware import memory_guard
 from dpadv.training.plan import Plan
 from dpadv.training.views import make_views
+from dpadv_kernels import stream_state
 
 
 def without_privacy(
@@ -33,7 +34,7 @@ def without_privacy(
         with memory_guard():
             for x, y, place in batches:
                 with secret_rng(secrets.key("augment and drop out", *place), x.device):
-                    views = make_views(model, x, y, plan, step, secrets.key("attack", *place))
+                    views = make_views(model, x, y, plan, step, stream_state(secrets.key("attack", *place), x.device))
                     labels = y.repeat_interleave(views.shape[1])
                     (F.cross_entropy(model(views.flatten(0, 1)), labels, reduction="sum") / views_per_step).backward()
         feed.ranks.sum_gradients(model)

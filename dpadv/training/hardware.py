@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from dpadv.data import Split
 from dpadv.gradients import map_examples
 from dpadv.gradients.batching import physical_batch_size
+from dpadv.models.build import BUILT_IN
+from dpadv.training.graphs import CudaGraphs
+from dpadv_kernels.backend import uses_triton
 
 # On a CPU the tanh CNN's DP-Adv step measured fastest at 128, and 15 to 25% slower at 512.
 _MAX_IMAGES = {"cpu": 128, "cuda": 8192}
@@ -63,6 +66,12 @@ def repeatable_convolutions(wanted: bool) -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.deterministic = usual
+
+
+def graphs_for(model_name: str, device: torch.device) -> CudaGraphs | None:
+    """Only for the built-in models: another may branch or draw random numbers in Python, which a graph would fix."""
+    wanted = device.type == "cuda" and model_name in BUILT_IN and uses_triton(torch.empty(0, device=device))
+    return CudaGraphs(device) if wanted else None
 
 
 def kept_on(split: Split, device: torch.device) -> Split:

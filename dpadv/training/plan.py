@@ -31,7 +31,8 @@ class Plan:
         return self.learning_rate * min(1.0, (self.steps - step) / max(1.0, self.recipe.decay_share * self.steps))
 
     def radius_share_at(self, step: int) -> float:
-        return min(1.0, (step + 1) / max(1.0, self.recipe.training_attack.ramp * self.steps))
+        ramp = self.recipe.training_attack.ramp if self.recipe.adversarial else 0.0
+        return min(1.0, (step + 1) / max(1.0, ramp * self.steps))
 
 
 def make_plan(recipe: Recipe, num_records: int) -> Plan:

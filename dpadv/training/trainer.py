@@ -33,6 +33,7 @@ from dpadv.training.feed import Feed
 from dpadv.training.files import FORMAT_VERSION, RunFolder, folder_lock, write_atomically, write_json
 from dpadv.training.hardware import (
     BatchTooLarge,
+    graphs_for,
     halved,
     kept_on,
     pick_device,
@@ -76,6 +77,7 @@ class Trainer:
         progress: bool = False,
         physical_batch: int | None = None,
         checkpoint_seconds: float = 30.0,
+        cuda_graphs: bool = True,
     ) -> None:
         if resume and out is None:
             raise ValueError("resume needs the folder of the run: pass `out`")
@@ -89,7 +91,7 @@ class Trainer:
         self.recipe = self.plan.recipe
         self._folder = None if out is None else RunFolder(Path(out).expanduser())
         self._seed, self._resume, self._progress, self._checkpoint_seconds = seed, resume, progress, checkpoint_seconds
-        self._started = False
+        self._cuda_graphs, self._started = cuda_graphs, False
 
         # The released weights still resemble the first ones. Were those drawn from a private run's seed,
         # anyone could test guesses of the seed against them.
@@ -228,13 +230,15 @@ class Trainer:
                 noise_multiplier=self._start.noise_multiplier,
                 clipping=Clipping(self.recipe.max_grad_norm, automatic=self.recipe.clipping == "automatic"),
                 expected_batch_size=self.plan.batch_size,
+                reuse_sums=True,
             )
         while steps := range(state.steps_done, self.plan.steps):
             try:
                 if mechanism is None:
                     yield from without_privacy(self.model, state.optimizer, feed, self.plan, self._secrets, steps)
                 else:
-                    yield from dp_adv(self.model, mechanism, feed, self.plan, self._secrets, steps)
+                    graphs = graphs_for(self.recipe.model, self.device) if self._cuda_graphs else None
+                    yield from dp_adv(self.model, mechanism, feed, self.plan, self._secrets, steps, graphs)
             except BatchTooLarge:
                 feed.size = halved(feed.size)
                 if mechanism is not None:

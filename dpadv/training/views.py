@@ -7,7 +7,7 @@ from dpadv.training.hardware import has_native_bf16
 from dpadv.training.plan import Plan
 
 
-def make_views(model: nn.Module, x: Tensor, y: Tensor, plan: Plan, step: int, attack_key: bytes) -> Tensor:
+def make_views(model: nn.Module, x: Tensor, y: Tensor, plan: Plan, step: int, stream: Tensor) -> Tensor:
     """[B, V, C, H, W]. Row b depends on record b, the weights and randomness alone."""
     recipe, count = plan.recipe, plan.recipe.multiplicity
     layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
@@ -19,7 +19,7 @@ def make_views(model: nn.Module, x: Tensor, y: Tensor, plan: Plan, step: int, at
     if recipe.adversarial:
         attack = recipe.attack_in_training().build(plan.radius_share_at(step))
         with torch.autocast(x.device.type, torch.bfloat16, enabled=has_native_bf16(x.device)):
-            x = attack(model, x, y, key=attack_key, check_bounds=False)
+            x = attack.perturb(model, x, y, stream)
     return x.unflatten(0, (-1, count))
 
 

@@ -86,8 +86,7 @@ def _grouped_products(pair: Pair, window: Window) -> Tensor:
     products = as_weights(pair.a.new_empty((pair.batch, math.prod(pair.weight_shape)), dtype=torch.float32), pair)
     with full_precision(products.device):
         for a, g, out in zip(pair.a.split(size), pair.g.split(size), products.split(size), strict=True):
-            out = out.flatten(0, 1)
-            out.copy_(weight_gradient(side_by_side(a), side_by_side(g), out, window, len(a) * pair.groups))
+            out.flatten(0, 1).copy_(weight_gradient(side_by_side(a), side_by_side(g), window, len(a) * pair.groups))
     return products
 
 

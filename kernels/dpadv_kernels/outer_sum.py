@@ -49,7 +49,7 @@ def _sum_torch(pair: Pair, factors: Tensor, out: Tensor) -> None:
     a, g = a.flatten(0, 1), g.flatten(0, 1)
     with full_precision(out.device):
         if window := pair.window:
-            out += weight_gradient(a, g, out, window, window.groups)
+            out += weight_gradient(a, g, window, window.groups)
         elif pair.rows > LONGEST_RUN:
             out += product_in_runs(g.mT, a)
         else:

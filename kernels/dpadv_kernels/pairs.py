@@ -85,8 +85,9 @@ def as_weights(matrices: Tensor, pair: Pair) -> Tensor:
     return matrices.view(matrices.shape[0], outputs, *kernel, channels).movedim(-1, 2)
 
 
-def weight_gradient(a: Tensor, g: Tensor, like: Tensor, window: Window, groups: int) -> Tensor:
-    """The library's weight gradient for images [N, C, *size], summed over them. Only the layout of `like` is read."""
+def weight_gradient(a: Tensor, g: Tensor, window: Window, groups: int) -> Tensor:
+    """The library's weight gradient for images [N, C, *size], summed over them."""
+    like = a.new_empty((g.shape[1], *window.kernel_size, a.shape[1] // groups)).movedim(-1, 1)  # for its layout alone
     geometry = window.stride, window.padding, window.dilation, False, [0], groups
     return torch.ops.aten.convolution_backward(g, a, like, None, *geometry, (False, True, False))[1]
 

@@ -21,6 +21,7 @@ from dpadv.privacy.randomness import Secrets
 from dpadv.training import Trainer, algorithm, progress
 from dpadv.training.plan import make_plan
 from dpadv.training.views import make_views
+from dpadv_kernels import stream_state
 from tests.training.helpers import (
     SEED,
     contents,
@@ -43,7 +44,9 @@ def test_a_records_views_depend_on_no_other_record():
 
     def views(rows):
         torch.manual_seed(0)
-        return make_views(model, data.train.images(rows), data.train.labels[rows], plan, 0, bytes(32))
+        return make_views(
+            model, data.train.images(rows), data.train.labels[rows], plan, 0, stream_state(bytes(32), "cpu")
+        )
 
     first, second = views([0, 1, 2]), views([5, 1, 9])
     assert torch.equal(first[1], second[1]) and not torch.equal(first[0], second[0])
@@ -145,12 +148,13 @@ def test_public_seeds_fix_nothing_that_is_secret():
             noise_multiplier(1.0),
             spy(algorithm, "poisson_sample") as samples,
             spy(algorithm, "make_views") as views,
+            spy(algorithm, "stream_state") as starts,
             spy(Mechanism, "step") as steps,
         ):
             fit(tiny_recipe(**AUGMENTED), model=model, physical_batch=3)
         assert torch.equal(torch.get_rng_state(), before) and len(model.draws) == len(views) > len(steps)
         secrets += itertools.chain(*model.draws)
-        secrets += [args[0] for args, _ in samples] + [args[-1] for args, _ in views + steps]
+        secrets += [args[0] for args, _ in samples + starts] + [args[-1] for args, _ in steps]
     assert len(set(secrets)) == len(secrets)
 
 

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from dpadv.training import views
 from dpadv.training.plan import make_plan
+from dpadv_kernels import stream_state
 from tests.training.helpers import steady_model, tiny_recipe
 
 
@@ -24,7 +25,10 @@ def test_augmentation_reads_nothing_back_from_the_device():
 def test_the_training_radius_ramps_up():
     plan = make_plan(tiny_recipe(training_attack={"radius": 0.12, "steps": 4, "ramp": 0.5}), 24)
     x, y = torch.full((4, 3, 6, 6), 0.5), torch.zeros(4, dtype=torch.long)
-    radii = [(views.make_views(steady_model(), x, y, plan, step, bytes(32)) - 0.5).abs().max() for step in range(4)]
+    radii = [
+        (views.make_views(steady_model(), x, y, plan, step, stream_state(bytes(32), "cpu")) - 0.5).abs().max()
+        for step in range(4)
+    ]
     assert radii == pytest.approx([0.04, 0.08, 0.12, 0.12], abs=1e-6)
 
 
@@ -35,5 +39,7 @@ def test_the_attack_runs_in_bf16_only_on_hardware_that_has_it(monkeypatch, flags
     model, seen = steady_model(), set()
     model[0].register_forward_hook(lambda _, __, output: seen.add(output.dtype))
     x = torch.rand(4, 3, 6, 6)
-    attacked = views.make_views(model, x, torch.zeros(4, dtype=torch.long), make_plan(tiny_recipe(), 24), 0, bytes(32))
+    attacked = views.make_views(
+        model, x, torch.zeros(4, dtype=torch.long), make_plan(tiny_recipe(), 24), 0, stream_state(bytes(32), "cpu")
+    )
     assert seen == {dtype} and attacked.dtype == torch.float32 and (attacked[:, 0] - x).abs().max() <= 0.05 + 1e-7
