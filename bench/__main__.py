@@ -16,7 +16,13 @@ from bench.workloads import WORKLOADS
 
 GPU_BATCHES = (64, 1024, 16384)
 # On a CPU an attacked step of the other models takes too long to repeat.
-CPU_ADVERSARIAL = {"paper-cnn": (64, 512), "tanh-cnn": (64, 512), "deep-tanh-cnn": (64,), "grey-cnn": (200,)}
+CPU_ADVERSARIAL = {
+    "paper-cnn": (64, 512),
+    "tanh-cnn": (64, 512),
+    "deep-tanh-cnn": (64,),
+    "resnet-18": (64,),
+    "grey-cnn": (200,),
+}
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 460
 GRACE = 10  # For an interrupted pytest to write what it has measured.
 TESTS_SHARE = 0.5
+BENCHMARKS = ("test_kernels", "test_layers", "test_steps")  # each gets the time that those before it leave
 NEEDED = ("torch", "triton", "cryptography", "scipy", "hypothesis", "pytest", "pytest_benchmark", "xdist")
 
 
@@ -52,8 +53,8 @@ def run_stages(out: Path, deadline: float, facts: dict[str, str]) -> dict[str, s
     """Run the GPU tests, then each benchmark file, saving summary.json after each. Returns each one's outcome."""
     workers = str(min(os.cpu_count() or 1, 8))  # Most of the tests' time goes on compiling.
     stages = {"tests": ["tests", "-m", "gpu", "-n", workers, "-p", "no:benchmark", "--continue-on-collection-errors"]}
-    for path in sorted((ROOT / "bench").glob("test_*.py")):
-        stages[path.stem] = [str(path), f"--benchmark-json={out / path.stem}.json"]
+    for name in BENCHMARKS:
+        stages[name] = [f"bench/{name}.py", f"--benchmark-json={out / name}.json"]
     outcomes: dict[str, str] = {}
     for name, arguments in stages.items():
         share = TESTS_SHARE if name == "tests" else 1 / (len(stages) - len(outcomes))

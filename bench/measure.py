@@ -17,7 +17,7 @@ from tests import oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE == "cuda"
-PHYSICAL_SIZES = (64, 256, 1024, 4096) if ON_GPU else (16, 32, 64, 128, 512)
+PHYSICAL_SIZES = (64, 256, 1024, 4096) if ON_GPU else (16, 32, 64, 128, 512, 2048)
 OPACUS_MODES = ("ghost", "hooks", "ew", "functorch")
 _CHECKED_EXAMPLES = 8
 _TOLERANCE = 2e-2 if ON_GPU else 2e-3  # every side leaves cuDNN's TF32 on
@@ -47,7 +47,7 @@ def check(side: Side, workload: Workload) -> None:
 def check_attacks(workload: Workload) -> None:
     """Each attack must raise the loss as far as the ordinary loop does."""
     model, (x, y) = workload.model(DEVICE), workload.batch(_CHECKED_EXAMPLES, DEVICE)
-    attacks = sides.ordinary_pgd, sides.tuned_pgd, sides.PGD
+    attacks = sides.ordinary_pgd, sides.tuned_pgd, sides.our_pgd
     usual, *others = ((Loss()(model(attack(model, x, y)), y) - Loss()(model(x), y)).item() for attack in attacks)
     assert min(others) > 0.9 * usual > 0
 
@@ -97,7 +97,7 @@ def _step_time(side: Side, workload: Workload, batch: int) -> float:
 
 
 def _sizes(batch: int) -> list[int]:
-    return sorted({min(size, batch) for size in PHYSICAL_SIZES})
+    return sorted({min(size, batch) for size in PHYSICAL_SIZES if batch <= 128 * size})
 
 
 @functools.cache
@@ -119,7 +119,7 @@ def tuned_opacus(workload: Workload, batch: int, compile: bool) -> Side | None:
 
     def option(mode: str, size: int | None) -> Side:
         make = sides.compiled_vmap if mode == "compiled" else _opacus_in(mode)
-        return Side("Opacus tuned", make, size, f"{mode}, physical {size}", for_opacus=mode != "compiled")
+        return Side("Opacus tuned", make, size, f"{mode}, {size}", for_opacus=mode != "compiled")
 
     def sizes(mode: str) -> list[int]:
         return [size for size in _sizes(batch) if mode == "ghost" or not materialises_too_much(workload, 3 * size)]
@@ -140,25 +140,25 @@ def _opacus_in(mode: str) -> Callable[[Setting], Step]:
 
 def contenders(workload: Workload, batch: int, compile: bool) -> list[Side]:
     """The sides of one row, each of which has matched the oracle."""
-    # The drop-in holds a whole batch's activations, so at a large one it is used as Opacus would be.
-    limit = PHYSICAL_SIZES[-1] if batch > 8 * PHYSICAL_SIZES[-1] else None
-    ours = [Side("drop-in", sides.drop_in, limit), Side("functional", sides.functional)]
+    tuned = tuned_opacus(workload, batch, compile)
+    # The drop-in runs the tuned script, and so its physical batch, with only the imports changed.
+    ours = [Side("drop-in", sides.drop_in, tuned.physical if tuned else None), Side("functional", sides.functional)]
     ours += [Side("trainer", sides.trainer)] if workload.is_images else []
     for side in ours:
         check(side, workload)
     as_written = Side("Opacus as written", sides.with_opacus, for_opacus=True)
-    fits = not materialises_too_much(workload, batch) and limit is None and _is_right(as_written, workload)
-    baselines = [
-        tuned_non_private(workload, batch),
-        as_written if fits else None,
-        tuned_opacus(workload, batch, compile),
-    ]
-    return [side for side in baselines if side] + ours
+    fits = (
+        batch <= 8 * PHYSICAL_SIZES[-2]
+        and not materialises_too_much(workload, batch)
+        and _is_right(as_written, workload)
+    )
+    unsplit = [as_written, Side("drop-in as written", sides.drop_in)] if fits else []
+    return [tuned_non_private(workload, batch), *unsplit, *filter(None, [tuned]), *ours]
 
 
-def alternate(steps: Sequence[Step], budget: float, least_rounds: int = 3) -> list[list[float]]:
+def alternate(steps: list[Step], budget: float, least_rounds: int = 3) -> list[list[float]]:
     """Each step's times, after a warm-up, taken in turn so that all see the same state of the machine."""
-    for step in steps:
+    for step in steps * (4 if ON_GPU else 1):  # a CUDA graph is captured on the third run
         step()
     gc.collect()
     rounds, deadline = [], time.monotonic() + budget
@@ -204,7 +204,7 @@ def time_row(workload: Workload, batch: int, adversarial: bool, compile: bool, b
     times = alternate([prepared(side, workload, batch, adversarial) for side in found], budget)
 
     def memory(side: Side) -> int | None:
-        wanted = batch <= 64 and not adversarial and side.make is not sides.compiled_vmap
+        wanted = batch <= 64 and not adversarial and side.make is not sides.compiled_vmap and "written" not in side.name
         return peak_bytes(side, workload, batch) if wanted else None
 
     return [

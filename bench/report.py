@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 OURS = ("drop-in", "functional", "trainer")
-BASELINES = ("non-private", "Opacus as written", "Opacus tuned")
+SIDES = ("non-private", "Opacus as written", "drop-in as written", "Opacus tuned", *OURS)
 
 
 def _medians(row: dict) -> dict[str, float]:
@@ -20,22 +20,29 @@ def _span(values: list[float], spec: str) -> str:
     return "–".join(dict.fromkeys(format(value, spec) for value in (min(values), max(values)))) if values else ""
 
 
+def _cells(row: dict) -> dict[str, str]:
+    times, sides = _medians(row), {side["side"]: side for side in row["sides"]}
+    ours, plain = [name for name in OURS if name in times], sides["non-private"]["peak_bytes"]
+
+    def speed(baseline: str, spec: str) -> str:
+        return _span([times[baseline] / times[name] for name in ours if baseline in times], spec)
+
+    return {
+        "model, step, batch": _label(row),
+        **{name: f"{times[name] * 1e3:,.{int(times[name] < 0.1)}f}" if name in times else "" for name in SIDES},
+        "× tuned": speed("Opacus tuned", ".1f"),
+        "× as written": speed("Opacus as written", ".1f"),
+        "share of non-private": speed("non-private", ".0%"),
+        "memory × non-private": _span([sides[name]["peak_bytes"] / plain for name in ours if plain], ".1f"),
+        "Opacus's best": sides.get("Opacus tuned", {}).get("detail", "none is right"),
+    }
+
+
 def table(rows: list[dict]) -> list[str]:
     """Markdown lines. Times are medians in ms; a ratio runs from our slowest interface to our fastest."""
-    ratios = ("× tuned", "× as written", "share of non-private", "memory × non-private", "Opacus's best")
-    lines = [["model, step, batch", *BASELINES, *OURS, *ratios]]
-    lines.append(["---"] * len(lines[0]))
-    for row in rows:
-        times, sides = _medians(row), {side["side"]: side for side in row["sides"]}
-        cells = [_label(row), *(f"{1e3 * times[name]:.4g}" if name in times else "" for name in (*BASELINES, *OURS))]
-        for baseline, spec in zip(reversed(BASELINES), (".1f", ".1f", ".0%"), strict=True):
-            cells.append(
-                _span([times[baseline] / times[name] for name in OURS if {name, baseline} <= set(times)], spec)
-            )
-        plain = sides["non-private"]["peak_bytes"]
-        cells.append(_span([sides[name]["peak_bytes"] / plain for name in OURS if name in sides and plain], ".1f"))
-        lines.append([*cells, sides.get("Opacus tuned", {}).get("detail", "none is right")])
-    return [f"| {' | '.join(cells)} |" for cells in lines]
+    cells = list(map(_cells, rows))
+    lines = [list(cells[0]), ["---"] * len(cells[0]), *(row.values() for row in cells)]
+    return [f"| {' | '.join(line)} |" for line in lines]
 
 
 def plot(results: dict, path: Path) -> None:

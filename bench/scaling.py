@@ -6,8 +6,6 @@ CIFAR-10's shape at its size and at ten times that. Each size runs in a fresh pr
 """
 
 import math
-import resource
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
+from bench.memory import peak_megabytes
 from dpadv import Recipe, Trainer
 from dpadv.data import Data, load_data
 
@@ -35,10 +34,6 @@ def write_data(path: Path, scale: int) -> None:
 def train(data: Data, out: Path | None) -> None:
     model = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(SHAPE), 10))
     Trainer(RECIPE, data, model=model, out=out, device="cpu").fit()
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def measure(path: Path) -> tuple[float, float, float]:

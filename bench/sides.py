@@ -14,17 +14,18 @@ from torch.utils.data import DataLoader, Dataset
 import dpadv
 from bench.workloads import Loss
 from dpadv.data import Split
+from dpadv.models.cnn import Classifier
 from dpadv.privacy.clipping import Clipping
 from dpadv.privacy.mechanism import Mechanism
 from dpadv.privacy.randomness import Secrets
 from dpadv.training.algorithm import dp_adv
 from dpadv.training.feed import Feed
-from dpadv.training.hardware import records_per_batch
+from dpadv.training.graphs import CudaGraphs
+from dpadv.training.hardware import has_native_bf16, records_per_batch
 from dpadv.training.plan import make_plan
 from dpadv.training.ranks import Ranks
 
 RADIUS, STEP_SIZE, ATTACK_STEPS = 8 / 255, 2 / 255, 10
-PGD = dpadv.PGD(RADIUS, STEP_SIZE, ATTACK_STEPS)
 Step = Callable[[], None]
 
 
@@ -61,6 +62,20 @@ def ordinary_pgd(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return x_adv
 
 
+def in_bf16(attack: Callable) -> Callable:
+    """Where the hardware has it, as in the trainer. Every side but Opacus as written attacks like this."""
+
+    def narrowed(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=has_native_bf16(x.device)):
+            return attack(model, x, y)
+
+    return narrowed
+
+
+our_pgd = in_bf16(dpadv.PGD(RADIUS, STEP_SIZE, ATTACK_STEPS))
+
+
+@in_bf16
 def tuned_pgd(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     """In channels_last, in pieces that stay in a CPU's cache, with the box worked out once."""
     size, attacked = len(x) if x.is_cuda else 64, []
@@ -134,7 +149,7 @@ def opacus_style(library: Any, manager: Any, setting: Setting, attack: Callable,
 
 
 def drop_in(setting: Setting) -> Step:
-    return opacus_style(dpadv, dpadv.BatchMemoryManager, setting, PGD)
+    return opacus_style(dpadv, dpadv.BatchMemoryManager, setting, our_pgd)
 
 
 def with_opacus(setting: Setting, mode: str = "hooks", tuned: bool = False) -> Step:
@@ -191,7 +206,7 @@ def functional(setting: Setting) -> Step:
     model, optimizer, loss = setting.model, setting.optimizer(), Loss()
 
     def step() -> None:
-        x = PGD(model, setting.x, setting.y) if setting.adversarial else setting.x
+        x = our_pgd(model, setting.x, setting.y) if setting.adversarial else setting.x
         options = {"max_grad_norm": setting.bound, "max_physical_batch_size": setting.physical}
         _noisy_step(setting, optimizer, dpadv.clipped_grad_sum(model, loss, x, setting.y, **options))
 
@@ -213,10 +228,12 @@ def trainer(setting: Setting, **recipe: Any) -> Step:
         noise_multiplier=setting.noise,
         clipping=Clipping(setting.bound),
         expected_batch_size=len(x),
+        reuse_sums=True,
     )
     size = setting.physical or records_per_batch(model, torch.zeros_like(x[:2]), plan.recipe.multiplicity)
     feed = Feed(Split.from_tensors(x, setting.y).to(x.device), Secrets(), Ranks(), x.device, torch.channels_last, size)
-    steps = dp_adv(model, mechanism, feed, plan, Secrets(), range(plan.steps))
+    graphs = CudaGraphs(x.device) if x.is_cuda and isinstance(model, Classifier) else None  # the built-in models
+    steps = dp_adv(model, mechanism, feed, plan, Secrets(), range(plan.steps), graphs)
 
     def step() -> None:
         next(steps)

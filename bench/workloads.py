@@ -35,7 +35,7 @@ class Workload:
     def batch(self, size: int, device: str) -> tuple[Tensor, Tensor]:
         torch.manual_seed(1)
         shape = (size, *self.shape)
-        x = torch.randint(self.vocabulary, shape) if self.vocabulary else torch.rand(shape)
+        x = torch.randint(self.vocabulary, shape) if self.vocabulary else torch.randint(256, shape) / 255
         return x.to(device), (x.roll(-1, 1) if self.label_each_token else torch.randint(10, (size,))).to(device)
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-# On a CPU, pieces whose layer outputs total about this much stay in the cache.
-_CPU_BYTES = 12 * 2**20
+# On a CPU, pieces whose activations total about this much stay in the cache.
+_CPU_BYTES = 13 * 2**20
 _CPU_FIRST_ROWS, _CPU_MIN_ROWS = 64, 16
 # Activations, their gradients and workspace, as a multiple of the layer outputs.
 _TRAINING_OVERHEAD = 24

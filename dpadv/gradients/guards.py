@@ -23,8 +23,8 @@ class SlowPathWarning(UserWarning):
 
 
 class _Calls(threading.local):
-    plain = False
-    keep_class_weights = False
+    def __init__(self) -> None:  # not class attributes, which torch.compile would take for constants
+        self.plain = self.keep_class_weights = False
 
 
 calls = _Calls()

@@ -167,7 +167,7 @@ def _convolve(
             # The filters too, or the library would copy them once in each direction.
             a, filters, mode.relaid = _channels_last(a), filters.contiguous(memory_format=torch.channels_last), True
         out = func(a, filters, mode.constant(bias), *options)
-        mode.bytes_per_example += out.nbytes // size
+        mode.bytes_per_example += (a.nbytes + out.nbytes) // size
         if wants_weight or wants_bias:
             out = mode.tap(out, record, *[a] * wants_weight)
         if x.dim() > out.dim():

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from dpadv_kernels.backend import ENOUGH_PROGRAMS, Kernel, Value, cdiv, uses_triton
-from dpadv_kernels.pairs import Pair, Window, as_weights, make_pair, weight_gradient
+from dpadv_kernels.pairs import Pair, Window, as_weights, make_pair, matrix_chunks, weight_gradient
 from dpadv_kernels.precision import LONGEST_RUN, drop_rows, full_precision, product_in_runs
 from dpadv_kernels.tiles import (
     is_half,
@@ -46,14 +47,17 @@ def _sum_torch(pair: Pair, factors: Tensor, out: Tensor) -> None:
         a = a * factors
     else:
         g = g * factors
-    a, g = a.flatten(0, 1), g.flatten(0, 1)
     with full_precision(out.device):
-        if window := pair.window:
-            out += weight_gradient(a, g, window, window.groups)
-        elif pair.rows > LONGEST_RUN:
-            out += product_in_runs(g.mT, a)
+        if pair.rows > LONGEST_RUN:  # the libraries would add all these rows in sequence
+            for _, inputs, grads in matrix_chunks(replace(pair, a=a, g=g), out.dtype):
+                inputs, grads = (
+                    x.unflatten(0, (-1, pair.groups)).transpose(0, 1).flatten(1, 2) for x in (inputs, grads)
+                )
+                out += as_weights(product_in_runs(grads.mT, inputs)[None], pair)[0]
+        elif window := pair.window:
+            out += weight_gradient(a.flatten(0, 1), g.flatten(0, 1), window, window.groups)
         else:
-            out.addmm_(g.mT, a)
+            out.addmm_(g.flatten(0, 1).mT, a.flatten(0, 1))
 
 
 _STEPS_WORTH_A_PROGRAM = 8

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dpadv_kernels import outer_weighted_sum
-from tests.kernels.cases import CASES, Case, assert_near, every_case, exact_gradients, on_torch
+from tests.kernels.cases import CASES, Case, assert_near, every_case, exact_gradients, on_torch, square
 
 
 def check_sum(a, g, window, channels_last):
@@ -22,6 +22,10 @@ def check_sum(a, g, window, channels_last):
     assert_near(out, exact)
     assert_near(out, reference)
     torch.testing.assert_close([a, g, factors], before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_many_rows_in_groups(device):
+    check_sum(*Case((5, 2, 4, 13, 12), 6, square(3, 1, groups=2)).make(device), channels_last=False)
 
 
 @every_case
