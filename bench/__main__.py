@@ -36,6 +36,7 @@ def main() -> None:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     logging.disable(logging.WARNING)
+    torch.compiler.config.recompile_limit = 256  # past its limit, the compiled baseline would run uncompiled
 
     results = {
         "device": torch.cuda.get_device_name() if ON_GPU else cpuinfo.get_cpu_info()["brand_raw"],

@@ -184,7 +184,7 @@ def compiled_vmap(setting: Setting) -> Step:
     def one(params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
         return loss(torch.func.functional_call(model, params, x[None]), y[None])
 
-    @torch.compile(dynamic=False)
+    @torch.compile(dynamic=False, fullgraph=True)
     def clipped(params: dict[str, Tensor], x: Tensor, y: Tensor, bound: Tensor) -> dict[str, Tensor]:
         grads = torch.func.vmap(torch.func.grad(one), (None, 0, 0))(params, x, y)
         factors = (bound / sum(g.flatten(1).square().sum(1) for g in grads.values()).sqrt()).clamp(max=1)

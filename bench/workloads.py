@@ -32,8 +32,8 @@ class Workload:
         torch.manual_seed(0)
         return self.build().to(device)
 
-    def batch(self, size: int, device: str) -> tuple[Tensor, Tensor]:
-        torch.manual_seed(1)
+    def batch(self, size: int, device: str, seed: int = 1) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(seed)
         shape = (size, *self.shape)
         x = torch.randint(self.vocabulary, shape) if self.vocabulary else torch.randint(256, shape) / 255
         return x.to(device), (x.roll(-1, 1) if self.label_each_token else torch.randint(10, (size,))).to(device)

@@ -71,7 +71,7 @@ class PGD:
         """The attack alone, with starts drawn from `stream`. It reads nothing back, so a graph can hold it."""
         x_adv, box = torch.empty_like(x), self._box(x)
         with as_victim(model) as victim:
-            for rows in pieces(victim.model, x):
+            for rows in pieces(victim.model, x, attack=True):
                 attempts = self._attempts(victim, victim.laid_out(x[rows]), y[rows], stream, *box)
                 x_adv[rows] = next(attempts) if self.restarts == 1 else self._worst(victim, attempts, y[rows])
         return x_adv

@@ -9,15 +9,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-# On a CPU, pieces whose activations total about this much stay in the cache.
-_CPU_BYTES = 13 * 2**20
-_CPU_FIRST_ROWS, _CPU_MIN_ROWS = 64, 16
-# Activations, their gradients and workspace, as a multiple of the layer outputs.
-_TRAINING_OVERHEAD = 24
-_GPU_FIRST_ROWS = 256
+# On a CPU, pieces whose activations total about this much stay in the cache. Across the benchmark's models,
+# half of it measured up to 30% slower, and so did twice as much.
+_CPU_BYTES = 24 * 2**20
+_CPU_MIN_ROWS, _CPU_IMAGES_PER_THREAD = 8, 128
+_CPU_FIRST_ROWS, _GPU_FIRST_ROWS = 64, 256
+_FIRST_GUESS = 32  # activations as a multiple of the input, until they have been seen
+_GPU_OVERHEAD = 24  # activations, their gradients and workspace, as a multiple of those that the engine counts
+_ATTACK_GROWTH = 4  # on a CPU; an attack keeps no per-example gradients
 _SLACK = 0.25  # of a piece, by which it may grow to save another
 
-# For each model, the bytes of layer output for an input element, and of its weights.
+# For each model, the bytes of activations for an input element, and of its weights.
 _sizes: weakref.WeakKeyDictionary[nn.Module, tuple[float, int]] = weakref.WeakKeyDictionary()
 
 
@@ -27,25 +29,25 @@ def note_activations(model: nn.Module, x: Tensor, bytes_per_example: int) -> Non
         _sizes[model] = bytes_per_example / max(1, x.shape[1:].numel()), weight_bytes
 
 
-def physical_batch_size(model: nn.Module, x: Tensor) -> int:
+def physical_batch_size(model: nn.Module, x: Tensor, attack: bool = False) -> int:
     """The rows of `x` to run at once, from the size of the activations that the engine last saw for this model."""
-    if model not in _sizes:
-        return _CPU_FIRST_ROWS if x.device.type == "cpu" else _GPU_FIRST_ROWS
-    per_element, weight_bytes = _sizes[model]
+    per_element, weight_bytes = _sizes.get(model, (_FIRST_GUESS * x.element_size(), 0))
     per_example = max(1.0, per_element * x.shape[1:].numel())
     if x.is_cuda:
-        memory = torch.cuda.get_device_properties(x.device).total_memory
-        return max(1, int(memory / (_TRAINING_OVERHEAD * per_example)))
+        rows = max(1, int(torch.cuda.get_device_properties(x.device).total_memory / (_GPU_OVERHEAD * per_example)))
+        return rows if model in _sizes else min(rows, _GPU_FIRST_ROWS)
     # Each piece reads all the weights, so a model with more of them than that is better off with larger pieces.
-    return max(_CPU_MIN_ROWS, int(max(_CPU_BYTES, weight_bytes) / per_example))
+    rows = max(_CPU_MIN_ROWS, int(max(_CPU_BYTES, weight_bytes) / per_example))
+    rows = (rows if model in _sizes else min(rows, _CPU_FIRST_ROWS)) * (_ATTACK_GROWTH if attack else 1)
+    return min(rows, _CPU_IMAGES_PER_THREAD * torch.get_num_threads()) if x.dim() >= 4 else rows
 
 
-def pieces(model: nn.Module, x: Tensor, size: int | None = None) -> Iterator[slice]:
+def pieces(model: nn.Module, x: Tensor, size: int | None = None, attack: bool = False) -> Iterator[slice]:
     """Row ranges of `size`, or even ones that suit the device, and at least one. Use each before drawing the next."""
     start = 0
     while True:
         left = len(x) - start
-        rows = size or math.ceil(left / max(1, math.ceil(left / physical_batch_size(model, x) - _SLACK)))
+        rows = size or math.ceil(left / max(1, math.ceil(left / physical_batch_size(model, x, attack) - _SLACK)))
         yield slice(start, start + rows)
         if (start := start + rows) >= len(x):
             return

@@ -13,8 +13,7 @@ from dpadv.models.build import BUILT_IN
 from dpadv.training.graphs import CudaGraphs
 from dpadv_kernels.backend import uses_triton
 
-_MAX_IMAGES_PER_THREAD = 128  # where the tanh CNN's step measured fastest, on one thread and on two
-_MAX_IMAGES_ON_GPU = 8192
+_MAX_IMAGES = 8192
 
 
 class BatchTooLarge(MemoryError):
@@ -85,8 +84,7 @@ def records_per_batch(model: nn.Module, blank: Tensor, multiplicity: int) -> int
     """The size of a physical batch: what stays in cache on a CPU, and what fits in memory on a GPU."""
     with torch.no_grad():
         map_examples(model, model, [blank.unsqueeze(1)], None)  # the engine measures the activations as it goes
-    limit = _MAX_IMAGES_ON_GPU if blank.is_cuda else _MAX_IMAGES_PER_THREAD * torch.get_num_threads()
-    images = min(physical_batch_size(model, blank), limit)
+    images = min(physical_batch_size(model, blank), _MAX_IMAGES)
     return max(1, images // multiplicity)
 
 
