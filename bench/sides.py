@@ -1,6 +1,7 @@
 """The competitors. Each takes a model and a batch, and returns a function that makes one whole training step."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from dpadv.training.graphs import CudaGraphs
 from dpadv.training.hardware import has_native_bf16, records_per_batch
 from dpadv.training.plan import make_plan
 from dpadv.training.ranks import Ranks
+from dpadv_kernels import matmul
 
 RADIUS, STEP_SIZE, ATTACK_STEPS = 8 / 255, 2 / 255, 10
 Step = Callable[[], None]
@@ -90,8 +92,36 @@ def tuned_pgd(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return torch.cat(attacked)
 
 
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return matmul.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        matmul.add_product(total := torch.zeros_like(weight), g, x)
+        return matmul.linear(g, weight.mT) if wanted[0] else None, total, g.sum(0) if wanted[2] else None
+
+
+def with_our_products(model: nn.Module) -> None:
+    """Give plain training the matrix products that the engine uses, where they differ from PyTorch's."""
+
+    def forward(layer: nn.Module, x: Tensor) -> Tensor:
+        rows, weight = x.flatten(0, -2), layer.weight if isinstance(layer, nn.Linear) else layer.weight.mT
+        if torch.is_autocast_enabled("cpu") or not matmul.suits_convolution(rows, weight):
+            return type(layer).forward(layer, x)
+        return _Linear.apply(rows, weight, layer.bias).unflatten(0, x.shape[:-1])
+
+    for layer in model.modules():
+        if type(layer).__name__ in ("Linear", "Conv1D"):  # the second is Hugging Face's
+            layer.forward = functools.partial(forward, layer)
+
+
 def non_private(setting: Setting) -> Step:
     model, loss = setting.model, Loss()
+    with_our_products(model)
     if setting.x.dim() == 4:
         model.to(memory_format=torch.channels_last)
     optimizer = setting.optimizer()
@@ -156,7 +186,7 @@ def with_opacus(setting: Setting, mode: str = "hooks", tuned: bool = False) -> S
     import opacus
     from opacus.utils.batch_memory_manager import BatchMemoryManager
 
-    warnings.filterwarnings("ignore", "Secure RNG|Full backward hook|There is a performance drop")
+    warnings.filterwarnings("ignore", "In CPU autocast|Secure RNG|Full backward hook|There is a performance drop")
 
     def attack(model: Any, x: Tensor, y: Tensor) -> Tensor:
         if mode == "ew":  # it has no hooks to disable

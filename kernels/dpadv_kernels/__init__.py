@@ -6,6 +6,7 @@ from dpadv_kernels.clip import clip_factors
 from dpadv_kernels.dense import dense_sq_norms, dense_weighted_sum
 from dpadv_kernels.direct import direct_sq_norms, outer_products
 from dpadv_kernels.gram import gram_sq_norms
+from dpadv_kernels.matmul import linear
 from dpadv_kernels.noise import add_noise, normal
 from dpadv_kernels.outer_sum import outer_weighted_sum
 from dpadv_kernels.pairs import Window
@@ -23,6 +24,7 @@ __all__ = [
     "direct_sq_norms",
     "gram_sq_norms",
     "keystream",
+    "linear",
     "noisy_step",
     "normal",
     "outer_products",

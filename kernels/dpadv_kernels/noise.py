@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 HALF = RUN_WORDS
 TILE = 2 * HALF
 _TURN = 2 * math.pi
-_TILES_IN_CACHE = 16
+_TILES_IN_CACHE = 64  # With 16, torch keeps each pass to one thread, and two cores measured 20% slower.
 
 
 def normal(shape: Sequence[int], state: Tensor) -> Tensor:

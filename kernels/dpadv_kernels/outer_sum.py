@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dpadv_kernels.backend import ENOUGH_PROGRAMS, Kernel, Value, cdiv, uses_triton
+from dpadv_kernels.matmul import add_product
 from dpadv_kernels.pairs import Pair, Window, as_weights, make_pair, matrix_chunks, weight_gradient
 from dpadv_kernels.precision import LONGEST_RUN, drop_rows, full_precision, product_in_runs
 from dpadv_kernels.tiles import (
@@ -57,7 +58,7 @@ def _sum_torch(pair: Pair, factors: Tensor, out: Tensor) -> None:
         elif window := pair.window:
             out += weight_gradient(a.flatten(0, 1), g.flatten(0, 1), window, window.groups)
         else:
-            out.addmm_(g.flatten(0, 1).mT, a.flatten(0, 1))
+            add_product(out, g.flatten(0, 1), a.flatten(0, 1))
 
 
 _STEPS_WORTH_A_PROGRAM = 8
