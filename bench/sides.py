@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import dpadv
 from bench.workloads import Loss
+from dpadv.attacks.victim import grey_filters_channels_last
 from dpadv.data import Split
 from dpadv.models.cnn import Classifier
 from dpadv.privacy.clipping import Clipping
@@ -79,6 +80,11 @@ our_pgd = in_bf16(dpadv.PGD(RADIUS, STEP_SIZE, ATTACK_STEPS))
 
 @in_bf16
 def tuned_pgd(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    with grey_filters_channels_last(model):
+        return _pgd_in_pieces(model, x, y)
+
+
+def _pgd_in_pieces(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     """In channels_last, in pieces that stay in a CPU's cache, with the box worked out once."""
     size, attacked = len(x) if x.is_cuda else 64, []
     for clean, labels in zip(channels_last(x).split(size), y.split(size), strict=True):
@@ -115,7 +121,7 @@ def with_our_products(model: nn.Module) -> None:
         return _Linear.apply(rows, weight, layer.bias).unflatten(0, x.shape[:-1])
 
     for layer in model.modules():
-        if type(layer).__name__ in ("Linear", "Conv1D"):  # the second is Hugging Face's
+        if type(layer) is nn.Linear or type(layer).__name__ == "Conv1D":  # the second is Hugging Face's
             layer.forward = functools.partial(forward, layer)
 
 
@@ -260,7 +266,7 @@ def trainer(setting: Setting, **recipe: Any) -> Step:
         expected_batch_size=len(x),
         reuse_sums=True,
     )
-    size = setting.physical or records_per_batch(model, torch.zeros_like(x[:2]), plan.recipe.multiplicity)
+    size = setting.physical or records_per_batch(model, torch.zeros_like(x[:2]).float(), plan.recipe.multiplicity)
     feed = Feed(Split.from_tensors(x, setting.y).to(x.device), Secrets(), Ranks(), x.device, torch.channels_last, size)
     graphs = CudaGraphs(x.device) if x.is_cuda and isinstance(model, Classifier) else None  # the built-in models
     steps = dp_adv(model, mechanism, feed, plan, Secrets(), range(plan.steps), graphs)

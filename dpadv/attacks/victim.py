@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,11 +45,25 @@ def as_victim(model: nn.Module) -> Iterator[Victim]:
     modes = [(layer, layer.training) for layer in model.modules()]
     try:
         model.eval()
-        with plain_calls():
-            yield Victim(model, is_rowwise(model))
+        rowwise = is_rowwise(model)
+        with plain_calls(), grey_filters_channels_last(model) if rowwise else nullcontext():
+            yield Victim(model, rowwise)
     finally:
         for layer, training in modes:
             layer.training = training
+
+
+@contextmanager
+def grey_filters_channels_last(model: nn.Module) -> Iterator[None]:
+    """With one channel, only the filters' strides can tell a convolution to give channels_last. The values stay."""
+    grey = [(p, p.data) for p in model.parameters() if p.dim() == 4 and p.shape[1] == 1 and p.is_contiguous()]
+    try:
+        for param, data in grey:
+            param.data = data.as_strided(data.shape, (data.stride(0), 1, *data.stride()[2:]))
+        yield
+    finally:
+        for param, data in grey:
+            param.data = data
 
 
 def is_rowwise(model: nn.Module) -> bool:

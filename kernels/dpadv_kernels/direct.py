@@ -72,6 +72,7 @@ def _can_group(pair: Pair, dtype: torch.dtype) -> bool:
         pair.a.device.type == "cpu"
         and dtype == torch.float32
         and pair.rows >= _WORTH_GROUPING
+        and pair.inputs > pair.weight_shape[1]  # a 1×1 kernel needs no im2col
         and (vectors == "AVX512" or (vectors == "AVX2" and pair.weight_shape[1] >= FEW_CHANNELS))
     )
 

@@ -115,3 +115,20 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_grey_model_is_attacked_in_channels_last_and_keeps_its_own_layout():
+    seen = []
+
+    class Grey(nn.Conv2d):
+        rowwise = True
+
+        def forward(self, x):
+            seen.append(super().forward(2 * x))
+            return seen[-1].mean((2, 3))
+
+    model = Grey(1, 4, 3)
+    weight, strides = model.weight.detach().clone(), model.weight.stride()
+    PGD(0.1, 0.05, 1)(model, torch.rand(2, 1, 6, 6), torch.arange(2))
+    assert seen[0].is_contiguous(memory_format=torch.channels_last)
+    assert model.weight.stride() == strides and torch.equal(model.weight, weight)
