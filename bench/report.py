@@ -58,7 +58,9 @@ def plot(results: dict, path: Path) -> None:
         speedups = [_medians(row)["Opacus tuned"] / _medians(row).get(name, float("nan")) for row in rows]
         axes.plot(speedups, [_label(row) for row in rows], marker, markersize=12 if marker == "|" else 6, label=name)
     axes.axvline(1, color="grey")
-    axes.set(xlabel="speed, as a multiple of Opacus tuned", title=results["device"], xlim=(0, None))
+    axes.set(xlabel="speed, as a multiple of Opacus tuned", title=results["device"], xscale="log")
+    axes.set_xticks(ticks := [0.5, 1, 1.5, 2, 3, 5, 10, 20], map(str, ticks))
+    axes.minorticks_off()
     axes.invert_yaxis()
     axes.grid(axis="y", alpha=0.3)
     axes.legend()
