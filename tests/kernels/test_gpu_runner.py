@@ -25,6 +25,7 @@ def test_every_stage_runs_and_is_saved_even_after_a_failure(tmp_path, monkeypatc
         (tmp_path / name).write_text(source)
     monkeypatch.setattr(gpu, "ROOT", tmp_path)
     monkeypatch.setattr(gpu, "BENCHMARKS", ["test_b"])
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would switch the benchmark off
     monkeypatch.setattr("os.cpu_count", lambda: 1)
     gpu.run_stages(tmp_path, time.monotonic() + 600, {"device": "card"})
     stages = {"tests": "failed", "test_b": "passed"}
