@@ -45,7 +45,7 @@ def as_victim(model: nn.Module) -> Iterator[Victim]:
     modes = [(layer, layer.training) for layer in model.modules()]
     try:
         model.eval()
-        rowwise = is_rowwise(model)
+        rowwise = _is_rowwise(model)
         with plain_calls(), grey_filters_channels_last(model) if rowwise else nullcontext():
             yield Victim(model, rowwise)
     finally:
@@ -66,7 +66,7 @@ def grey_filters_channels_last(model: nn.Module) -> Iterator[None]:
             param.data = data
 
 
-def is_rowwise(model: nn.Module) -> bool:
+def _is_rowwise(model: nn.Module) -> bool:
     """Whether the model is known not to mix rows. Its class can promise that with `rowwise = True`."""
     if has_forward_hooks(model):
         return False
@@ -74,7 +74,7 @@ def is_rowwise(model: nn.Module) -> bool:
         return model.start_dim > 0
     if vars(type(model)).get("rowwise"):  # not inherited: a subclass may change forward
         return True
-    return type(model) in _ROWWISE_LAYERS and all(map(is_rowwise, model.children()))
+    return type(model) in _ROWWISE_LAYERS and all(map(_is_rowwise, model.children()))
 
 
 def _logits(output: Any) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -31,23 +31,23 @@ calls = _Calls()
 
 
 @contextmanager
-def plain_calls() -> Iterator[None]:
+def _switched_on(flag: str) -> Iterator[None]:
+    before = getattr(calls, flag)
+    setattr(calls, flag, True)
+    try:
+        yield
+    finally:
+        setattr(calls, flag, before)
+
+
+def plain_calls() -> AbstractContextManager[None]:
     """Within this block a private model acts as the plain one, because the caller keeps its rows apart."""
-    before, calls.plain = calls.plain, True
-    try:
-        yield
-    finally:
-        calls.plain = before
+    return _switched_on("plain")
 
 
-@contextmanager
-def keeping_class_weights() -> Iterator[None]:
+def keeping_class_weights() -> AbstractContextManager[None]:
     """For code that was written for a whole batch: for one example, torch's weighted mean would cancel its weight."""
-    before, calls.keep_class_weights = calls.keep_class_weights, True
-    try:
-        yield
-    finally:
-        calls.keep_class_weights = before
+    return _switched_on("keep_class_weights")
 
 
 def cancels_class_weights(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -157,10 +157,11 @@ class Snapshot:
         for layer, original in self._attributes:
             attributes = vars(layer)
             for name, value in attributes.items():
+                if type(value) is not Tensor or value is original.get(name):
+                    continue
                 # Putting the old value back would silently drop a stored loss term. torch's hooks remake their weights.
                 remade = not own_parameters(layer).keys().isdisjoint((f"{name}_orig", f"{name}_g"))
-                stored = type(value) is Tensor and value is not original.get(name) and not remade
-                if stored and (is_batched(value) or value.grad_fn is not None):
+                if not remade and (is_batched(value) or value.grad_fn is not None):
                     original[name] = Withheld(name)
             attributes.clear()
             attributes.update(original)
