@@ -43,11 +43,12 @@ def dp_adv(
         mechanism.add(example_gradients(model, example_loss, views, y))
 
     replayed = Replayed(attack_and_clip, graphs) if graphs else attack_and_clip
+    layout = (*feed.layout, graphs is not None)  # padding changes the other random draws too
     for step, batches in feed.physical_batches(steps, sample):
         add = replayed if plan.radius_share_at(step) == 1 else attack_and_clip  # a graph fixes the radius
         with memory_guard():
             for x, y, place in batches:
                 with secret_rng(secrets.key("augment and drop out", *place), x.device):
                     add(x, y, stream_state(secrets.key("attack", *place), x.device))
-        mechanism.step(secrets.key("noise", step, *feed.layout))  # add noise, divide, update
+        mechanism.step(secrets.key("noise", step, *layout))  # add noise, divide, update
         yield step

@@ -67,11 +67,11 @@ def test_padding_wastes_little_and_leaves_few_shapes():
     assert len({graphs.padded_size(rows) for rows in range(4096 - 4 * 64, 4096 + 4 * 64)}) <= 4
 
 
-def trained(monkeypatch, recorder, **changes):
+def trained(monkeypatch, recorder, sigma=0.0, **changes):
     sizes = iter([5, 8, 3, 7, 1, 6])
     monkeypatch.setattr(algorithm, "poisson_sample", lambda *_: torch.arange(size := next(sizes)) + size)
     monkeypatch.setattr(trainer, "graphs_for", lambda *_: recorder)
-    with noise_multiplier(0.0):
+    with noise_multiplier(sigma):
         return flat(fit(tiny_recipe(**RECIPE | changes), model=steady_model(), seed=SEED).model)
 
 
@@ -80,6 +80,12 @@ def test_padding_adds_nothing(monkeypatch, clipping):
     monkeypatch.setattr(graphs, "_WARM_UP", 99)
     padded, plain = (trained(monkeypatch, each, strategy="dp", clipping=clipping) for each in (Recording(), None))
     torch.testing.assert_close(padded, plain)
+
+
+def test_seeded_runs_with_and_without_graphs_share_no_noise(monkeypatch):
+    monkeypatch.setattr(graphs, "_WARM_UP", 99)
+    padded, plain = (trained(monkeypatch, each, sigma=1e4, strategy="dp") for each in (Recording(), None))
+    assert (padded - plain).norm() > plain.norm()  # at this σ the weights are all noise
 
 
 def test_replays_follow_the_data_the_weights_and_the_keys(monkeypatch):
