@@ -25,7 +25,7 @@ from dpadv.data import load_data, locate
 def study(
     out: Annotated[Path, Option(help="The study's folder. Each strategy gets a run folder inside it.")],
     data: Annotated[str, Option(help="As for `dpadv train`.")] = "digits",
-    recipe: Annotated[str, Option(help="fast, paper, or a TOML file.")] = "fast",
+    recipe: Annotated[str, Option(help="fast, paper, a TOML file or a study's folder.")] = "fast",
     epochs: Annotated[int | None, Option(help="Instead of the recipe's, for every strategy.")] = None,
     epsilon: Annotated[float | None, Option(help="ε of dp, and of dp-adv, instead of the recipe's.")] = None,
     delta: Annotated[float | None, Option(help="δ, instead of the recipe's.")] = None,
@@ -45,13 +45,18 @@ def study(
 ) -> None:
     """Train none, adv, dp and dp-adv, audit each, and compare them in one report."""
     from dpadv.training.recipe import STRATEGIES, Recipe
+    from dpadv.training.recipe_files import is_shipped_name
 
     options = AuditOptions(references, input_canaries, gradient_canaries, autoattack, restarts, records)
     source = locate(data)
     changes = {"epochs": epochs, "epsilon": epsilon, "delta": delta, "model": model}
     changes |= {"weights": weights, "batch_norm": batch_norm}
     overrides = {name: value for name, value in changes.items() if value is not None}
-    recipes: dict[str, Recipe] = {name: Recipe.load(recipe, source, strategy=name, **overrides) for name in STRATEGIES}
+    recipes: dict[str, Recipe] = {}
+    for name in STRATEGIES:
+        run = Path(recipe).expanduser() / name
+        in_a_study = not is_shipped_name(recipe) and run.is_dir()
+        recipes[name] = Recipe.load(run if in_a_study else recipe, source, strategy=name, **overrides)
 
     from dpadv.audit.study import run_study
     from dpadv.models import names_code

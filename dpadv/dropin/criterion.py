@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpadv.dropin.layout import Arguments
+from dpadv.dropin.arguments import Arguments
 from dpadv.dropin.outputs import POOLED_FAULT, Origin, PrivateOutput, faults_of, mark, origins_in, plain
 from dpadv.dropin.placement import beside
 from dpadv.dropin.recorder import Patch

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from dpadv.dropin.layout import like_mapping
+from dpadv.dropin.arguments import like_mapping
 from dpadv.privacy.randomness import secret_rng
 
 

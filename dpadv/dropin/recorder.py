@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from dpadv.dropin.arguments import Arguments
+from dpadv.dropin.joining import rescale_gradient
 from dpadv.dropin.keys import RunKeys
-from dpadv.dropin.layout import Arguments, Layout, rescale_gradient
+from dpadv.dropin.layout import Layout
 from dpadv.dropin.outputs import POOLED_FAULT, PrivateOutput, faults_of, mark, origins_in, plain
 from dpadv.gradients import PrivacyError
 from dpadv.gradients.guards import calls, keeping_class_weights

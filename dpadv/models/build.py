@@ -9,10 +9,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from dpadv.models.cnn import Shape, deep_tanh_cnn, paper_cnn, tanh_cnn
+from dpadv.models.cnn import Shape, SoftThreshold, deep_tanh_cnn, paper_cnn, smooth_cnn, tanh_cnn
 from dpadv.models.wide_resnet import wrn_16_4
 
-BUILT_IN = {"paper-cnn": paper_cnn, "tanh-cnn": tanh_cnn, "deep-tanh-cnn": deep_tanh_cnn, "wrn-16-4": wrn_16_4}
+BUILT_IN = {
+    "paper-cnn": paper_cnn,
+    "tanh-cnn": tanh_cnn,
+    "deep-tanh-cnn": deep_tanh_cnn,
+    "smooth-cnn": smooth_cnn,
+    "wrn-16-4": wrn_16_4,
+}
 _BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -21,12 +27,18 @@ def names_code(name: str) -> bool:
     return ":" in name
 
 
-def build_model(name: str, shape: Shape, num_classes: int, *, width: int = 1) -> nn.Module:
+def build_model(
+    name: str, shape: Shape, num_classes: int, *, width: int = 1, pixel_threshold: float | None = None
+) -> nn.Module:
     """A built-in model, a torchvision classifier, or what `package.module:factory` returns."""
     if name in BUILT_IN:
-        return BUILT_IN[name](shape, num_classes, width)
-    if width != 1:
-        raise ValueError(f"width applies to the built-in models only, not to {name!r}: leave it out")
+        model = BUILT_IN[name](shape, num_classes, width)
+        if pixel_threshold is not None:
+            model[0] = SoftThreshold(pixel_threshold)  # in place of Rescale
+        return model
+    if width != 1 or pixel_threshold is not None:
+        setting = "width" if width != 1 else "pixel_threshold"
+        raise ValueError(f"{setting} applies to the built-in models only, not to {name!r}: leave it out")
     return _from_factory(name, shape, num_classes) if names_code(name) else _from_torchvision(name, num_classes)
 
 

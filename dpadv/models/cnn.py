@@ -1,7 +1,7 @@
 """Small convolutional networks, for any input size.
 
-Pooling comes before the activation throughout. The result is the same, because both activations
-are increasing, and the activation then runs on fewer values.
+Max pooling comes before the activation. The result is the same, because tanh and ReLU are
+increasing, and the activation then runs on fewer values.
 """
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 Shape = tuple[int, int, int]  # C, H, W
 _MAX_FEATURE_SIDE = 8
+_MIN_SIDE_TO_SHRINK = 24
+_THRESHOLD_SLOPE = 12  # beat 8 on MNIST and Fashion-MNIST, and leaves an attack its gradient in float32
 
 
 class Rescale(nn.Module):
@@ -16,6 +18,27 @@ class Rescale(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * 2 - 1
+
+
+class Gain(nn.Module):
+    """Larger inputs let the next layer's weights be smaller, and so reach their size in fewer clipped steps."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * 4
+
+
+class SoftThreshold(nn.Module):
+    """[0, 1] to nearly -1 below `level` and nearly 1 above it, so an attack can only use the pixels near it.
+
+    It is increasing, so it changes the sign of no input gradient.
+    """
+
+    def __init__(self, level: float) -> None:
+        super().__init__()
+        self.level = level
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.tanh((x - self.level) * _THRESHOLD_SLOPE)
 
 
 class Classifier(nn.Sequential):
@@ -35,7 +58,7 @@ def paper_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
 
 def tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
     """Two convolutions with tanh, after Tramèr and Boneh (2021). Tiny images get small kernels."""
-    if min(shape[1:]) >= 24:
+    if min(shape[1:]) >= _MIN_SIDE_TO_SHRINK:
         # Their first layer, 8 x 8 at stride 2, is a 4 x 4 at stride 1 on 2 x 2 blocks. Written so, an attack
         # step measured 1.4 (grey) to 1.7 (colour) times as fast on a CPU.
         odd = [nn.ZeroPad2d((0, shape[2] % 2, 0, shape[1] % 2))] if shape[1] % 2 or shape[2] % 2 else []
@@ -63,6 +86,20 @@ def deep_tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
     return _with_head(features, shape, 128, nn.Tanh(), num_classes)
 
 
+def smooth_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
+    """Two convolutions with SiLU and average pooling, and one linear layer: for DP-Adv on photographs."""
+    # An attack turns the noise in fine filters against the model, so the filters see the image at half size.
+    features: list[nn.Module] = [_average()] if min(shape[1:]) >= _MIN_SIDE_TO_SHRINK else []
+    features += [Gain(), nn.Conv2d(shape[0], 32 * width, 3, padding=1), nn.SiLU(), _average()]
+    features += [nn.Conv2d(32 * width, 32 * width, 3, padding=1), nn.SiLU(), _average()]
+    flat, size = _flattened(features, shape)
+    return Classifier(Rescale(), *flat, nn.Linear(size, num_classes))
+
+
+def _average() -> nn.Module:
+    return nn.AvgPool2d(2, ceil_mode=True)
+
+
 def _halve() -> nn.Module:
     return nn.MaxPool2d(2, ceil_mode=True)  # a side of 1 stays 1
 
@@ -70,10 +107,15 @@ def _halve() -> nn.Module:
 def _with_head(
     features: list[nn.Module], shape: Shape, hidden: int, activation: nn.Module, num_classes: int
 ) -> Classifier:
+    flat, size = _flattened(features, shape)
+    return Classifier(Rescale(), *flat, nn.Linear(size, hidden), activation, nn.Linear(hidden, num_classes))
+
+
+def _flattened(features: list[nn.Module], shape: Shape) -> tuple[list[nn.Module], int]:
+    """The layers up to the first linear one, and the number of its inputs."""
     with torch.no_grad():
         _, channels, *sides = nn.Sequential(*features)(torch.zeros(1, *shape)).shape
     height, width = (min(side, _MAX_FEATURE_SIDE) for side in sides)
     # Noise grows with the number of weights, so a large image must not widen the first linear layer.
     pool = [nn.AdaptiveAvgPool2d((height, width))] if [height, width] != sides else []
-    head = [nn.Flatten(), nn.Linear(channels * height * width, hidden), activation, nn.Linear(hidden, num_classes)]
-    return Classifier(Rescale(), *features, *pool, *head)
+    return [*features, *pool, nn.Flatten()], channels * height * width

@@ -32,7 +32,10 @@ class Identity:
         if self.data != now.data:
             problem = "the data has changed"
         elif changed:
-            problem = f"the recipe has changed ({'; '.join(changed)})"
+            raise ValueError(
+                f"cannot resume {folder}: the recipe has changed ({'; '.join(changed)}). "
+                "Give the folder itself as the recipe (--recipe) to go on as it began, or choose another folder"
+            )
         elif self.architecture != now.architecture:
             problem = "the model has changed"
         elif self.seed_check != now.seed_check:

@@ -14,7 +14,11 @@ def architecture(recipe: Recipe, shape: Shape, num_classes: int, given: nn.Modul
     """The recipe's model, or the given one, with the layers that the released weights fit."""
     if given is None and recipe.model == CUSTOM_MODEL:
         raise ValueError("this run trained a module that was passed in from Python: pass one like it as `model=`")
-    model = build_model(recipe.model, shape, num_classes, width=recipe.width) if given is None else given
+    model = given
+    if model is None:
+        model = build_model(
+            recipe.model, shape, num_classes, width=recipe.width, pixel_threshold=recipe.pixel_threshold
+        )
     return replace_batch_norm(model) if recipe.batch_norm == "group" else model
 
 

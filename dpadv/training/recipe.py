@@ -87,6 +87,7 @@ class Recipe(_Settings):
 
     model: str = "tanh-cnn"
     width: Count = 1
+    pixel_threshold: Annotated[float, BeforeValidator(_fraction), Field(gt=0, lt=1)] | None = None
     weights: str | None = None
     train_only: Annotated[tuple[str, ...], Field(strict=False)] = ()
     batch_norm: Literal["frozen", "group"] | None = None
@@ -127,8 +128,12 @@ class Recipe(_Settings):
 
     @classmethod
     def load(cls, source: str | Path = "fast", data: Data | str | Path | None = None, **overrides: Any) -> Recipe:
-        """A shipped recipe for `data`, or a TOML file. Overrides beat its strategy tables, which beat the rest."""
+        """A shipped recipe for `data`, a TOML file, or a run folder's own.
+
+        Overrides beat a file's strategy tables, which beat the rest of it.
+        """
         label, table = read_recipe(source, getattr(data, "source", data))
+        table.setdefault("model", cls().model)
         by_strategy = {strategy: table.pop(strategy, {}) for strategy in STRATEGIES}
         try:
             usual = cls(**table).strategy

@@ -1,4 +1,4 @@
-"""Finding and reading recipe TOML: the shipped files, and users' own."""
+"""Finding and reading recipes: the shipped TOML files, users' own, and those that runs were made with."""
 
 import tomllib
 from importlib.resources import files
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dpadv.data import NAMED_SETS
+from dpadv.training.files import RunFolder
 
 _OWN_DATA = "own"
 
@@ -26,11 +27,18 @@ def shipped_recipe(name: str, data: object) -> str:
     return shipped[name].read_text(encoding="utf-8")
 
 
+def is_shipped_name(source: str | Path) -> bool:
+    """A bare word is a shipped recipe, and anything else a path."""
+    return source == Path(source).stem
+
+
 def read_recipe(source: str | Path, data: object) -> tuple[str, dict[str, Any]]:
-    """What to call the recipe in messages, and its table. A bare word is a shipped recipe, anything else a path."""
+    """What to call the recipe in messages, and its table."""
+    if is_shipped_name(source):
+        return f"recipe {source!r}", tomllib.loads(shipped_recipe(str(source), data))
     path = Path(source).expanduser()
-    if isinstance(source, str) and source == path.stem:
-        return f"recipe {source!r}", tomllib.loads(shipped_recipe(source, data))
+    if path.is_dir():
+        return str(path), _recipe_of(RunFolder(path))
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -44,9 +52,20 @@ def read_recipe(source: str | Path, data: object) -> tuple[str, dict[str, Any]]:
     return str(path), table
 
 
+def _recipe_of(folder: RunFolder) -> dict[str, Any]:
+    from dpadv.training.checkpoint import load_checkpoint
+    from dpadv.training.runs import open_run
+
+    if folder.checkpoint.exists():
+        return load_checkpoint(folder.checkpoint).identity.recipe
+    return open_run(folder.root).recipe.model_dump()
+
+
 def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`settings` with `changes` laid over them, table by table."""
     result = dict(settings)
+    if changes.get("model") not in (None, settings.get("model")):
+        result.pop("pixel_threshold", None)  # it is the first layer of the model that is being replaced
     for key, value in changes.items():
         both_tables = isinstance(value, dict) and isinstance(settings.get(key), dict)
         result[key] = {**settings[key], **value} if both_tables else value

@@ -5,6 +5,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from dpadv.models import BUILT_IN, build_model, load_starting_weights
+from dpadv.models.cnn import SoftThreshold
 from dpadv.models.wide_resnet import StandardisedConv2d
 
 
@@ -102,3 +103,25 @@ def test_a_pickle_is_not_loaded(tmp_path):
     torch.save(model.state_dict(), tmp_path / "w.pt")
     with pytest.raises(ValueError, match="not a readable safetensors file"):
         load_starting_weights(model, tmp_path / "w.pt")
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_pixel_threshold_changes_the_scaling_and_no_weights(name):
+    plain, thresholded = build_model(name, (1, 8, 8), 3), build_model(name, (1, 8, 8), 3, pixel_threshold=0.3)
+    thresholded.load_state_dict(plain.state_dict())
+    black_and_white = (torch.rand(4, 1, 8, 8, generator=torch.Generator().manual_seed(0)) > 0.5).float()
+    greys = torch.where(black_and_white == 1, 0.7, 0.02)
+    torch.testing.assert_close(thresholded(greys), plain(black_and_white), atol=0.01, rtol=0)
+    assert not torch.allclose(plain(greys), plain(black_and_white), atol=1e-3)
+
+
+@pytest.mark.parametrize("level", [0.25, 0.5])
+def test_a_pixel_threshold_leaves_an_attack_its_gradient(level):
+    pixels = torch.linspace(0, level + 0.5, 256, requires_grad=True)
+    SoftThreshold(level)(pixels).sum().backward()
+    assert (pixels.grad > 0).all()
+
+
+def test_a_pixel_threshold_is_refused_for_other_models():
+    with pytest.raises(ValueError, match="pixel_threshold applies to the built-in models only"):
+        build_model("resnet18", (3, 8, 8), 5, pixel_threshold=0.5)

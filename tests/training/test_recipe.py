@@ -55,6 +55,7 @@ def test_overrides_beat_strategy_tables_which_beat_the_rest(tmp_path):
         ("epsilon = nan", "epsilon is nan"),
         ("delta = 1", "delta is 1, but should be less than 1"),
         ('train_only = "fc"', "train_only is 'fc', but should be a list"),
+        ("pixel_threshold = 128", "pixel_threshold is 128, but should be less than 1"),
         ("attack.radius = 8", "attack: pixels run from 0 to 1"),
         ("training_attack.radius = 8", "training_attack.radius is 1 or more"),
         ("attack.radius = 8/255", "not valid TOML.*line 1"),
@@ -67,9 +68,19 @@ def test_a_bad_file_is_refused_in_one_line(tmp_path, text, cause):
     assert "\n" not in str(error.value)
 
 
-def test_best_is_not_shipped():
-    with pytest.raises(ValueError, match="no recipe 'best' is shipped for mnist: use fast, paper"):
-        Recipe.load("best", "mnist")
+def test_a_name_that_is_not_shipped_is_refused_with_those_that_are():
+    with pytest.raises(ValueError, match="no recipe 'best' is shipped for digits: use fast, paper"):
+        Recipe.load("best", "digits")
+
+
+def test_another_model_comes_without_the_recipes_pixel_threshold(tmp_path):
+    (tmp_path / "r.toml").write_text("pixel_threshold = 0.5")
+    for source in ("fast", tmp_path / "r.toml"):
+        recipe = Recipe.load(source, "mnist", model="tanh-cnn")
+        assert recipe.pixel_threshold == 0.5
+        assert recipe.replace(model="resnet18").pixel_threshold is None
+        assert Recipe.load(source, "mnist", model="resnet18").pixel_threshold is None
+        assert recipe.replace(model="paper-cnn", pixel_threshold=0.4).pixel_threshold == 0.4
 
 
 def test_the_training_attack_changes_only_what_it_names():

@@ -1,13 +1,16 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
-from dpadv import load_model
+from dpadv import Recipe, load_model
+from dpadv.training.checkpoint import load_checkpoint, save_checkpoint
+from dpadv.training.files import RunFolder
 from dpadv.training.statement import privacy_statement
-from tests.training.helpers import fit, flat, tiny_recipe
+from tests.training.helpers import SEED, crash_after, fit, flat, tiny_data, tiny_recipe
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +35,36 @@ def test_loading_needs_the_released_files_only_and_draws_no_randomness(trained, 
     before = torch.get_rng_state()
     assert torch.equal(flat(load_model(str(folder))), flat(trained[1].model))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_loaded_model_keeps_its_pixel_threshold(tmp_path):
+    model, _ = fit(tiny_recipe(model="tanh-cnn", pixel_threshold=0.4), out=tmp_path)
+    images = tiny_data().test.images(torch.arange(9))
+    assert model[0].level == 0.4
+    torch.testing.assert_close(load_model(tmp_path)(images), model(images))
+
+
+def test_a_run_folder_gives_its_recipe(trained, folder, tmp_path):
+    recipe = Recipe(**trained[1].figures["recipe"])
+    assert Recipe.load(trained[0]) == Recipe.load(folder) == recipe
+    assert Recipe.load(str(folder), epochs=9) == recipe.replace(epochs=9)
+    with pytest.raises(ValueError, match="holds no finished run"):
+        Recipe.load(tmp_path)
+
+
+def test_a_run_from_before_pixel_threshold_resumes_and_loads(tmp_path):
+    with crash_after(2):
+        fit(tiny_recipe(model="tanh-cnn"), out=tmp_path, seed=SEED, checkpoint_seconds=0)
+    path = RunFolder(tmp_path).checkpoint
+    checkpoint = load_checkpoint(path)
+    older = {key: value for key, value in checkpoint.identity.recipe.items() if key != "pixel_threshold"}
+    save_checkpoint(path, replace(checkpoint, identity=replace(checkpoint.identity, recipe=older)))
+
+    with pytest.raises(ValueError, match="Give the folder itself as the recipe"):
+        fit(tiny_recipe(model="tanh-cnn", pixel_threshold=0.5), out=tmp_path, seed=SEED, resume=True)
+    model, figures = fit(Recipe.load(tmp_path), out=tmp_path, seed=SEED, resume=True)
+    assert figures["recipe"] == older
+    assert torch.equal(flat(load_model(tmp_path)), flat(model))
 
 
 def test_code_named_in_a_run_folder_is_imported_only_on_request(trained, folder, tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def test_without_noise_or_clipping_it_is_plain_pytorch(strategy, name, make):
         torch.testing.assert_close(flat(result.model), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["paper-cnn", "tanh-cnn", "deep-tanh-cnn", "wrn-16-4"])
+@pytest.mark.parametrize("name", ["paper-cnn", "tanh-cnn", "deep-tanh-cnn", "smooth-cnn", "wrn-16-4"])
 @pytest.mark.filterwarnings("error")  # the engine warns of its slow path
 def test_built_in_models_train_and_load(tmp_path, name):
     recipe = tiny_recipe(model=name, epochs=1, batch_size=3, multiplicity=2, flip=True)
