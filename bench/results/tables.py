@@ -50,9 +50,8 @@ def dp_adv(runs: list[dict]) -> Rows:
 
 def dp(runs: list[dict]) -> Rows:
     for run in runs:
-        if run["strategy"] == "dp" and run["recipe_name"] == "best":
-            yield {
-                "Data": f"`{run['data']}`",
+        if run["strategy"] == "dp" and run["recipe_name"] != "paper":
+            yield _which(run) | {
                 "ε": f"{run['recipe']['epsilon']:g}",
                 "Model": f"`{run['recipe']['model']}`",
                 "Published": _percent(TANH_CNN[run["data"]], digits=1),
