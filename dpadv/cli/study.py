@@ -25,7 +25,7 @@ from dpadv.data import load_data, locate
 def study(
     out: Annotated[Path, Option(help="The study's folder. Each strategy gets a run folder inside it.")],
     data: Annotated[str, Option(help="As for `dpadv train`.")] = "digits",
-    recipe: Annotated[str, Option(help="fast, paper, a TOML file or a study's folder.")] = "fast",
+    recipe: Annotated[str, Option(help="fast, best, paper, a TOML file or a study's folder.")] = "fast",
     epochs: Annotated[int | None, Option(help="Instead of the recipe's, for every strategy.")] = None,
     epsilon: Annotated[float | None, Option(help="ε of dp, and of dp-adv, instead of the recipe's.")] = None,
     delta: Annotated[float | None, Option(help="δ, instead of the recipe's.")] = None,

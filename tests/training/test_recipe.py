@@ -23,8 +23,7 @@ def test_a_copy_of_a_shipped_recipe_equals_it(tmp_path, data, name, strategy):
     assert Recipe(**recipe.model_dump(mode="json")) == recipe and recipe.strategy == strategy
 
 
-@pytest.mark.parametrize("name", ["paper", "fast"])
-@pytest.mark.parametrize("data", PAPER)
+@pytest.mark.parametrize(("data", "name"), [(data, name) for data, name in SHIPPED if data in PAPER])
 def test_the_papers_budget_and_attack(data, name):
     recipe = Recipe.load(name, data)
     assert (recipe.epsilon, recipe.attack.steps, recipe.attack.step_size, recipe.attack.radius) == PAPER[data]
