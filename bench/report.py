@@ -43,8 +43,12 @@ def _cells(row: dict) -> dict[str, str]:
 
 def table(rows: list[dict]) -> list[str]:
     """Markdown lines. Times are medians in ms; a ratio runs from our slowest interface to our fastest."""
-    cells = list(map(_cells, rows))
-    lines = [list(cells[0]), ["---"] * len(cells[0]), *(row.values() for row in cells)]
+    return markdown(list(map(_cells, rows)))
+
+
+def markdown(rows: list[dict[str, str]]) -> list[str]:
+    """The lines of a table whose rows are {heading: cell}."""
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)] if rows else []
     return [f"| {' | '.join(line)} |" for line in lines]
 
 

@@ -3,6 +3,7 @@
 import re
 from urllib.request import urlopen
 
+from bench.report import markdown
 from bench.results import tables
 from bench.results.saved import MEASURED, studies
 from dpadv.audit.report import plots
@@ -15,8 +16,7 @@ def with_tables(page: str, runs: list[dict]) -> str:
 
     def remade(marker: re.Match) -> str:
         rows = list(getattr(tables, marker["name"])(runs))
-        lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)] if rows else []
-        return marker["line"] + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return marker["line"] + "".join(f"{line}\n" for line in markdown(rows))
 
     return re.sub(r"(?P<line><!-- table: (?P<name>\w+) -->\n)(\|.*\n)*", remade, page)
 

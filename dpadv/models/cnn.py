@@ -10,7 +10,7 @@ from torch import Tensor, nn
 Shape = tuple[int, int, int]  # C, H, W
 _MAX_FEATURE_SIDE = 8
 _MIN_SIDE_TO_SHRINK = 24
-_THRESHOLD_SLOPE = 12  # beat 8 on MNIST and Fashion-MNIST, and leaves an attack its gradient in float32
+_THRESHOLD_SLOPE = 12  # steep, but leaves an attack its gradient in float32
 
 
 class Rescale(nn.Module):

@@ -18,8 +18,9 @@ def needy_factory(depth): ...
 
 @pytest.mark.parametrize("shape", [(1, 2, 2), (1, 8, 8), (3, 24, 37), (2, 5, 70)])
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_built_in_models_take_any_size_and_treat_rows_alone(name, shape):
-    model, x = build_model(name, shape, 7).train(), torch.rand(3, *shape)
+@pytest.mark.parametrize("pixel_threshold", [None, 0.5])
+def test_built_in_models_take_any_size_and_treat_rows_alone(name, shape, pixel_threshold):
+    model, x = build_model(name, shape, 7, pixel_threshold=pixel_threshold).train(), torch.rand(3, *shape)
     assert model.rowwise and not list(model.buffers())
     torch.testing.assert_close(model(x)[1:2], model(x[1:2]), atol=1e-4, rtol=1e-4)
     assert model(x).shape == (3, 7)

@@ -10,7 +10,7 @@ from dpadv import Recipe, load_model
 from dpadv.training.checkpoint import load_checkpoint, save_checkpoint
 from dpadv.training.files import RunFolder
 from dpadv.training.statement import privacy_statement
-from tests.training.helpers import SEED, crash_after, fit, flat, tiny_data, tiny_recipe
+from tests.training.helpers import SEED, crash_after, fit, flat, noise_multiplier, tiny_data, tiny_recipe
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,14 @@ def test_a_loaded_model_keeps_its_pixel_threshold(tmp_path):
     images = tiny_data().test.images(torch.arange(9))
     assert model[0].level == 0.4
     torch.testing.assert_close(load_model(tmp_path)(images), model(images))
+
+
+def test_seeded_runs_that_differ_only_in_pixel_threshold_share_no_noise():
+    with noise_multiplier(1e4):  # at this σ the weights are all noise
+        low, high = (
+            flat(fit(tiny_recipe(model="tanh-cnn", pixel_threshold=level), seed=SEED).model) for level in (0.3, 0.6)
+        )
+    assert (low - high).norm() > high.norm()
 
 
 def test_a_run_folder_gives_its_recipe(trained, folder, tmp_path):
