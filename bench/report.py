@@ -30,6 +30,9 @@ def _cells(row: dict) -> dict[str, str]:
     def speed(baseline: str, spec: str) -> str:
         return _span([times[baseline] / times[name] for name in ours if baseline in times], spec)
 
+    best = sides.get("Opacus tuned", {}).get("detail", "none is right")
+    as_written = "Opacus as written" in times and times["Opacus as written"] == times["Opacus tuned"]
+
     return {
         "model, step, batch": _label(row),
         **{name: f"{times[name] * 1e3:,.{int(times[name] < 0.1)}f}" if name in times else "" for name in SIDES},
@@ -37,7 +40,7 @@ def _cells(row: dict) -> dict[str, str]:
         "× as written": speed("Opacus as written", ".1f"),
         "share of non-private": speed("non-private", ".0%"),
         "memory × non-private": _span([sides[name]["peak_bytes"] / plain for name in ours if plain], ".1f"),
-        "Opacus's best": sides.get("Opacus tuned", {}).get("detail", "none is right"),
+        "Opacus's best": "as written" if as_written else best,
     }
 
 

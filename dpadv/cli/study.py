@@ -45,18 +45,13 @@ def study(
 ) -> None:
     """Train none, adv, dp and dp-adv, audit each, and compare them in one report."""
     from dpadv.training.recipe import STRATEGIES, Recipe
-    from dpadv.training.recipe_files import is_shipped_name
 
     options = AuditOptions(references, input_canaries, gradient_canaries, autoattack, restarts, records)
     source = locate(data)
     changes = {"epochs": epochs, "epsilon": epsilon, "delta": delta, "model": model}
     changes |= {"weights": weights, "batch_norm": batch_norm}
     overrides = {name: value for name, value in changes.items() if value is not None}
-    recipes: dict[str, Recipe] = {}
-    for name in STRATEGIES:
-        run = Path(recipe).expanduser() / name
-        in_a_study = not is_shipped_name(recipe) and run.is_dir()
-        recipes[name] = Recipe.load(run if in_a_study else recipe, source, strategy=name, **overrides)
+    recipes: dict[str, Recipe] = {name: Recipe.load(recipe, source, strategy=name, **overrides) for name in STRATEGIES}
 
     from dpadv.audit.study import run_study
     from dpadv.models import names_code

@@ -19,7 +19,9 @@ def train(
     ] = "digits",
     strategy: Annotated[str | None, Option(help="none, adv, dp or dp-adv.  [default: dp-adv]")] = None,
     out: Annotated[Path | None, Option(help="The run's folder.  [default: runs/DATA-STRATEGY]")] = None,
-    recipe: Annotated[str, Option(help="fast, best, paper, large-batch, a TOML file or a run folder.")] = "fast",
+    recipe: Annotated[
+        str, Option(help="fast, best, paper, large-batch, a TOML file, or a run's or study's folder.")
+    ] = "fast",
     epochs: Annotated[int | None, Option(help="Instead of the recipe's.")] = None,
     batch_size: Annotated[int | None, Option(help="Expected batch size, instead of the recipe's.")] = None,
     epsilon: Annotated[float | None, Option(help="The privacy budget ε, instead of the recipe's.")] = None,

@@ -128,11 +128,13 @@ class Recipe(_Settings):
 
     @classmethod
     def load(cls, source: str | Path = "fast", data: Data | str | Path | None = None, **overrides: Any) -> Recipe:
-        """A shipped recipe for `data`, a TOML file, or a run folder's own.
+        """A shipped recipe for `data`, a TOML file, or the one that a run's or a study's folder was made with.
 
         Overrides beat a file's strategy tables, which beat the rest of it.
         """
-        label, table = read_recipe(source, getattr(data, "source", data))
+        label, table = read_recipe(
+            source, getattr(data, "source", data), str(overrides.get("strategy", cls().strategy))
+        )
         table.setdefault("model", cls().model)
         by_strategy = {strategy: table.pop(strategy, {}) for strategy in STRATEGIES}
         try:

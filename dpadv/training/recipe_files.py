@@ -27,18 +27,14 @@ def shipped_recipe(name: str, data: object) -> str:
     return shipped[name].read_text(encoding="utf-8")
 
 
-def is_shipped_name(source: str | Path) -> bool:
-    """A bare word is a shipped recipe, and anything else a path."""
-    return source == Path(source).stem
-
-
-def read_recipe(source: str | Path, data: object) -> tuple[str, dict[str, Any]]:
-    """What to call the recipe in messages, and its table."""
-    if is_shipped_name(source):
+def read_recipe(source: str | Path, data: object, strategy: str) -> tuple[str, dict[str, Any]]:
+    """What to call the recipe in messages, and its table. `strategy` picks the run in a study's folder."""
+    if source == Path(source).stem:  # a bare word is a shipped recipe, and anything else a path
         return f"recipe {source!r}", tomllib.loads(shipped_recipe(str(source), data))
     path = Path(source).expanduser()
     if path.is_dir():
-        return str(path), _recipe_of(RunFolder(path))
+        run = path / strategy if (path / strategy).is_dir() else path
+        return str(run), _recipe_of(RunFolder(run))
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

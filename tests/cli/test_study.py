@@ -3,7 +3,7 @@ import pytest
 
 from dpadv.audit import run, study
 from dpadv.audit.published import published_figures
-from dpadv.training import STRATEGIES, recipe_files
+from dpadv.training import STRATEGIES, Recipe, open_run, recipe_files
 from tests.audit.helpers import Page, strict_json
 from tests.cli.test_audit import dpadv
 
@@ -29,6 +29,9 @@ def test_a_study_of_own_data_survives_an_interruption_and_compares_all_four(tmp_
     monkeypatch.setattr(recipe_files, "shipped_recipe", lambda *_: "width = 2")  # as if a release had retuned it
     assert dpadv(*command, "--resume") == 1
     assert dpadv(*command, "--resume", "--recipe", out) == 0
+    for name in STRATEGIES:
+        assert Recipe.load(out, strategy=name) == open_run(out / name).recipe
+    assert Recipe.load(out).strategy == "dp-adv"
     assert weights == {name: (out / name / "model.safetensors").read_bytes() for name in STRATEGIES}
 
     files = {path.relative_to(out) for path in out.rglob("*") if path.is_file()}
