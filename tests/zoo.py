@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
-from dpadv.models import cnn
+from dpadv.models import build_model
 
 B = 6
 
@@ -47,8 +47,8 @@ def one(layer, *shape):
     return lambda: (shaken(layer()), (randn(*shape),))
 
 
-def one_built_in(network):
-    return lambda: (network((3, 25, 24), 4), (torch.rand(B, 3, 25, 24),))
+def built_in(name):
+    return lambda: (build_model(name, (3, 25, 24), 4), (torch.rand(B, 3, 25, 24),))
 
 
 def after_conv(layer):
@@ -267,8 +267,7 @@ FAST = {
     "batch mean": net(lambda m, x: m.a(x - 0.5 * x.mean(0)), 40, a=linear()),
     "tokens as rows": net(lambda m, x: m.a(x.reshape(-1, 40)).view(len(x), -1), 3, 40, a=linear()),
     "branch on data": net(lambda m, x: m.a(m.a(x)) if x[0, 0] > 0 else m.b(m.a(x)), 40, a=linear(), b=linear()),
-    "tanh-cnn": one_built_in(cnn.tanh_cnn),
-    "smooth-cnn": one_built_in(cnn.smooth_cnn),
+    **{name: built_in(name) for name in ("tanh-cnn", "lean-tanh-cnn", "smooth-cnn", "mirrored-cnn")},
     "resnet-18": resnet,
     "vit": vit,
     "gpt-2": language_model(gpt2_model),

@@ -2,6 +2,8 @@
 
 import inspect
 import pkgutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,14 +11,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from dpadv.models.cnn import Shape, SoftThreshold, deep_tanh_cnn, paper_cnn, smooth_cnn, tanh_cnn
+from dpadv.models.cnn import Shape, SoftThreshold, deep_tanh_cnn, lean_tanh_cnn, paper_cnn, smooth_cnn, tanh_cnn
 from dpadv.models.wide_resnet import wrn_16_4
 
-BUILT_IN = {
+BUILT_IN: dict[str, Callable[[Shape, int, int], nn.Sequential]] = {
     "paper-cnn": paper_cnn,
     "tanh-cnn": tanh_cnn,
+    "lean-tanh-cnn": lean_tanh_cnn,
     "deep-tanh-cnn": deep_tanh_cnn,
+    "deep-tanh-cnn-x2": partial(deep_tanh_cnn, doubled=True),
     "smooth-cnn": smooth_cnn,
+    "mirrored-cnn": partial(smooth_cnn, mirrored=True),
     "wrn-16-4": wrn_16_4,
 }
 _BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

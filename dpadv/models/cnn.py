@@ -23,8 +23,27 @@ class Rescale(nn.Module):
 class Gain(nn.Module):
     """Larger inputs let the next layer's weights be smaller, and so reach their size in fewer clipped steps."""
 
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
     def forward(self, x: Tensor) -> Tensor:
-        return x * 4
+        return x * self.factor
+
+
+class AddMirrors(nn.Module):
+    """The batch, and then each of its images flipped from left to right."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, x.flip(-1)])
+
+
+class MeanOfMirrors(nn.Module):
+    """One row for each image again, after `AddMirrors`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        images, mirrors = x.chunk(2)
+        return (images + mirrors) / 2
 
 
 class SoftThreshold(nn.Module):
@@ -61,9 +80,8 @@ def tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
     if min(shape[1:]) >= _MIN_SIDE_TO_SHRINK:
         # Their first layer, 8 x 8 at stride 2, is a 4 x 4 at stride 1 on 2 x 2 blocks. Written so, an attack
         # step measured 1.4 (grey) to 1.7 (colour) times as fast on a CPU.
-        odd = [nn.ZeroPad2d((0, shape[2] % 2, 0, shape[1] % 2))] if shape[1] % 2 or shape[2] % 2 else []
         features = [
-            *(*odd, nn.PixelUnshuffle(2)),
+            *_blocks_as_channels(shape),
             *(nn.Conv2d(4 * shape[0], 16 * width, 4, padding=1), nn.MaxPool2d(2, stride=1), nn.Tanh()),
             *(nn.Conv2d(16 * width, 32 * width, 4, stride=2), nn.MaxPool2d(2, stride=1), nn.Tanh()),
         ]
@@ -75,9 +93,22 @@ def tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
     return _with_head(features, shape, 32 * width, nn.Tanh(), num_classes)
 
 
-def deep_tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
-    """Six convolutions with tanh: the CIFAR-10 network of Tramèr and Boneh (2021)."""
-    features: list[nn.Module] = []
+def lean_tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
+    """Two small convolutions with tanh, and no hidden layer to gather noise."""
+    features = [
+        *(Gain(2), *_blocks_as_channels(shape)),
+        *(nn.Conv2d(4 * shape[0], 32 * width, 3, padding=1), _halve(), nn.Tanh()),
+        *(nn.Conv2d(32 * width, 32 * width, 3, padding=1), _halve(), nn.Tanh()),
+    ]
+    return _with_linear_head(features, shape, num_classes)
+
+
+def deep_tanh_cnn(shape: Shape, num_classes: int, width: int = 1, *, doubled: bool = False) -> Classifier:
+    """Six convolutions with tanh: the CIFAR-10 network of Tramèr and Boneh (2021).
+
+    `doubled` inputs have about unit variance on photographs, as their standardised ones do.
+    """
+    features: list[nn.Module] = [Gain(2)] if doubled else []
     previous = shape[0]
     for channels in (32 * width, 64 * width, 128 * width):
         features += [nn.Conv2d(previous, channels, 3, padding=1), nn.Tanh()]
@@ -86,14 +117,21 @@ def deep_tanh_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
     return _with_head(features, shape, 128, nn.Tanh(), num_classes)
 
 
-def smooth_cnn(shape: Shape, num_classes: int, width: int = 1) -> Classifier:
-    """Two convolutions with SiLU and average pooling, and one linear layer: for DP-Adv on photographs."""
+def smooth_cnn(shape: Shape, num_classes: int, width: int = 1, *, mirrored: bool = False) -> Classifier:
+    """Two convolutions with SiLU and average pooling, and one linear layer: for DP-Adv on photographs.
+
+    `mirrored` averages an image's features with its mirror's, which cancels the noise that tells left from right.
+    """
     # An attack turns the noise in fine filters against the model, so the filters see the image at half size.
     features: list[nn.Module] = [_average()] if min(shape[1:]) >= _MIN_SIDE_TO_SHRINK else []
-    features += [Gain(), nn.Conv2d(shape[0], 32 * width, 3, padding=1), nn.SiLU(), _average()]
+    features += [Gain(4), nn.Conv2d(shape[0], 32 * width, 3, padding=1), nn.SiLU(), _average()]
     features += [nn.Conv2d(32 * width, 32 * width, 3, padding=1), nn.SiLU(), _average()]
-    flat, size = _flattened(features, shape)
-    return Classifier(Rescale(), *flat, nn.Linear(size, num_classes))
+    return _with_linear_head([AddMirrors(), *features, MeanOfMirrors()] if mirrored else features, shape, num_classes)
+
+
+def _blocks_as_channels(shape: Shape) -> list[nn.Module]:
+    odd = [nn.ZeroPad2d((0, shape[2] % 2, 0, shape[1] % 2))] if shape[1] % 2 or shape[2] % 2 else []
+    return [*odd, nn.PixelUnshuffle(2)]
 
 
 def _average() -> nn.Module:
@@ -109,6 +147,11 @@ def _with_head(
 ) -> Classifier:
     flat, size = _flattened(features, shape)
     return Classifier(Rescale(), *flat, nn.Linear(size, hidden), activation, nn.Linear(hidden, num_classes))
+
+
+def _with_linear_head(features: list[nn.Module], shape: Shape, num_classes: int) -> Classifier:
+    flat, size = _flattened(features, shape)
+    return Classifier(Rescale(), *flat, nn.Linear(size, num_classes))
 
 
 def _flattened(features: list[nn.Module], shape: Shape) -> tuple[list[nn.Module], int]:

@@ -106,6 +106,22 @@ def test_a_pickle_is_not_loaded(tmp_path):
         load_starting_weights(model, tmp_path / "w.pt")
 
 
+@pytest.mark.parametrize("shape", [(3, 32, 32), (1, 9, 7)])
+def test_the_mirrored_model_is_the_mean_of_the_smooth_one_on_an_image_and_its_mirror(shape):
+    mirrored, smooth = build_model("mirrored-cnn", shape, 5), build_model("smooth-cnn", shape, 5)
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(mirrored.parameters()), smooth.parameters())
+    x = torch.rand(3, *shape)
+    torch.testing.assert_close(mirrored(x), (smooth(x) + smooth(x.flip(-1))) / 2)
+    assert mirrored(x[:0]).shape == (0, 5)
+
+
+def test_the_doubled_model_is_the_deep_one_at_twice_the_contrast():
+    doubled, deep = (build_model(name, (3, 8, 8), 5) for name in ("deep-tanh-cnn-x2", "deep-tanh-cnn"))
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(doubled.parameters()), deep.parameters())
+    x = torch.rand(3, 3, 8, 8)
+    torch.testing.assert_close(doubled(x), deep(2 * x - 0.5))
+
+
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_pixel_threshold_changes_the_scaling_and_no_weights(name):
     plain, thresholded = build_model(name, (1, 8, 8), 3), build_model(name, (1, 8, 8), 3, pixel_threshold=0.3)

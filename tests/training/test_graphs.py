@@ -99,7 +99,7 @@ def test_replays_follow_the_data_the_weights_and_the_keys(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["tanh-cnn", "smooth-cnn", "wrn-16-4"])
+@pytest.mark.parametrize("model", ["tanh-cnn", "smooth-cnn", "mirrored-cnn", "wrn-16-4"])
 def test_cuda_graphs_change_nothing(monkeypatch, model):
     def weights():
         recipe = tiny_recipe(**RECIPE | {"epochs": 12, "model": model, "flip": True, "multiplicity": 2})

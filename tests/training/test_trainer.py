@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from dpadv import load_model, robust_accuracy
 from dpadv.data import load_data
+from dpadv.models import BUILT_IN
 from dpadv.training import STRATEGIES, Recipe, Trainer, algorithm, baseline, evaluation, open_run, trainer
 from dpadv.training.feed import Feed
 from tests.training.helpers import (
@@ -69,7 +70,7 @@ def test_without_noise_or_clipping_it_is_plain_pytorch(strategy, name, make):
         torch.testing.assert_close(flat(result.model), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["paper-cnn", "tanh-cnn", "deep-tanh-cnn", "smooth-cnn", "wrn-16-4"])
+@pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.filterwarnings("error")  # the engine warns of its slow path
 def test_built_in_models_train_and_load(tmp_path, name):
     recipe = tiny_recipe(model=name, epochs=1, batch_size=3, multiplicity=2, flip=True)
