@@ -187,7 +187,7 @@ class Trainer:
         epsilon_after = self._epsilon_after if self.recipe.private else None
         with ProgressBar(self.plan, state.steps_done, epsilon_after, self._progress and ranks.leads) as bar:
             self._train(feed, evaluator, data, bar)
-        bar.say(f"evaluating on {len(data.test):,} test images")
+        bar.say("evaluating")
         model = state.released_model()
         figures = self._figures(
             evaluator.accuracy(model, data.test, None, ranks),
