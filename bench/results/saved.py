@@ -7,7 +7,7 @@ from dpadv.training import STRATEGIES, Recipe, open_run
 
 MEASURED = Path(__file__).parents[2] / "docs" / "measured"
 DATA = ("mnist", "fashion-mnist", "cifar10")
-RECIPES = ("fast", "paper", "best")  # best is last, as not every set has one
+RECIPES = ("fast", "best", "paper")
 PER_CLASS = ("confidence", "adversarial_confidence", "rmia")
 _KEPT = ("data", "strategy", "epsilon", "delta", "noise_multiplier", "test_accuracy", "robust_accuracy", "classes")
 
