@@ -1,4 +1,4 @@
-"""`python -m bench.results [RUN_FOLDER ...]` saves audited runs, and remakes the results page."""
+"""`python -m bench.results [RUN_FOLDER ...]` saves runs with their audits, and remakes the results page."""
 
 import argparse
 from pathlib import Path

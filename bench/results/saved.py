@@ -22,15 +22,24 @@ def shipped_name(data: str, recipe: Recipe) -> str:
 def save_run(folder: Path) -> Path:
     """A study's run is named after its strategy, and a repeat after its folder, such as dp-adv-2."""
     run = open_run(folder)
-    audit = json.loads((run.folder.confidential / "audit.json").read_bytes())
-    membership, name = audit["membership"], shipped_name(run.figures["data"], run.recipe)
-    figures = {key: run.figures[key] for key in _KEPT} | {
-        "name": folder.name,
-        "recipe_name": name,
-        "recipe": run.figures["recipe"],
-        "autoattack": audit["robustness"]["autoattack"],
-    }
-    leakage = {
+    name = shipped_name(run.figures["data"], run.recipe)
+    figures = {key: run.figures[key] for key in _KEPT}
+    figures |= {"name": folder.name, "recipe_name": name, "recipe": run.figures["recipe"]}
+    audit_file = run.folder.confidential / "audit.json"
+    if audit_file.exists() or run.recipe.strategy == "dp-adv":  # its PGD figure never stands without AutoAttack's
+        audit = json.loads(audit_file.read_bytes())
+        figures["autoattack"] = audit["robustness"]["autoattack"]
+        if audit["membership"]["paper_protocol"]:
+            figures["leakage"] = json.loads(json.dumps(_leakage(audit)), parse_float=lambda text: round(float(text), 5))
+    path = MEASURED / "runs" / f"{figures['data']}.{name}.{folder.name}.json"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(figures, separators=(",", ":")) + "\n")
+    return path
+
+
+def _leakage(audit: dict) -> dict:
+    membership = audit["membership"]
+    return {
         "pairs": membership["pairs"],
         "strongest": membership["strongest"],
         "leak_detected": audit["verdict"]["leak_detected"],
@@ -45,12 +54,6 @@ def save_run(folder: Path) -> Path:
         "canaries": {kind: result["bound"] for kind, result in audit["canaries"].items()},
         "epochs": [epoch | {"attack": _accuracy(epoch["attack"])} for epoch in audit["epochs"]],
     }
-    if leakage["paper_protocol"]:
-        figures["leakage"] = json.loads(json.dumps(leakage), parse_float=lambda text: round(float(text), 5))
-    path = MEASURED / "runs" / f"{figures['data']}.{name}.{folder.name}.json"
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(figures, separators=(",", ":")) + "\n")
-    return path
 
 
 def _attack(name: str, result: dict) -> dict:
