@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from torch import Tensor
 
 from dpadv_kernels.backend import Kernel, Value, cdiv, uses_triton
+from dpadv_kernels.registry import operator
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -44,13 +45,20 @@ def keystream(key: bytes, nbytes: int) -> bytes:
 def uniform(shape: Sequence[int], state: Tensor) -> Tensor:
     """Draw fp32 values in [0, 1), each the top 24 bits of one word of the stream."""
     check_state(state)
+    if not uses_triton(state):
+        return _uniform_torch(list(shape), state)
     out = torch.empty(tuple(shape), dtype=torch.float32, device=state.device)
-    if uses_triton(state):
-        _uniform_kernel.launch(cdiv(out.numel(), RUN_WORDS), out, state, out.numel())
-    else:
-        words = np.empty(out.numel(), dtype="<u4")
-        host_lane(state.tolist(), 0, 0, words)
-        out.view(-1).copy_(torch.from_numpy((words >> 8).view(np.int32))).mul_(2.0**-24)
+    _uniform_kernel.launch(cdiv(out.numel(), RUN_WORDS), out, state, out.numel())
+    advance(state, cdiv(out.numel(), BLOCK_WORDS))
+    return out
+
+
+@operator("uniform(int[] shape, Tensor(a!) state) -> Tensor")
+def _uniform_torch(shape: Sequence[int], state: Tensor) -> Tensor:
+    out = torch.empty(tuple(shape), dtype=torch.float32, device=state.device)
+    words = np.empty(out.numel(), dtype="<u4")
+    host_lane(state.tolist(), 0, 0, words)
+    out.view(-1).copy_(torch.from_numpy((words >> 8).view(np.int32))).mul_(2.0**-24)
     advance(state, cdiv(out.numel(), BLOCK_WORDS))
     return out
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dpadv_kernels.backend import ENOUGH_PROGRAMS, Kernel, Value, cdiv, uses_triton
@@ -59,13 +60,26 @@ def _check_batch(grads: Sequence[Tensor]) -> int:
 
 
 def _sum_torch(grads: Sequence[Tensor], factors: Tensor, out: Sequence[Tensor]) -> None:
+    # A dropped example may hold inf, and 0 × inf is NaN. So a kept one is read in its place, with the factor 0.
+    kept = factors != 0
+    any_kept, a_kept_one = kept.max(1, keepdim=True)
+    sources = torch.where(kept, torch.arange(factors.shape[1], device=factors.device), a_kept_one)
     with full_precision(factors.device):
-        for grad, weights, total in zip(grads, factors, out, strict=True):
-            target = (
-                total.permute([dim - 1 for dim in memory_order(grad, 1)[1:]]) if not grad.is_contiguous() else total
-            )
-            rows = drop_rows(flat_rows(grad), weights).to(total.dtype)
-            target += (weights.to(total.dtype) @ rows).view(target.shape)
+        for i, (grad, total) in enumerate(zip(grads, out, strict=True)):
+            target = total if grad.is_contiguous() else total.permute([dim - 1 for dim in memory_order(grad, 1)[1:]])
+            rows, weights = flat_rows(grad).to(total.dtype), factors[i].to(total.dtype)
+            if rows.device.type == "cpu" and rows.numel():
+                target += _weighted_rows(rows, sources[i], weights).where(any_kept[i], 0).view(target.shape)
+            else:
+                target += (weights @ drop_rows(rows, weights)).view(target.shape)
+
+
+def _weighted_rows(rows: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
+    """Return Σ_b weights[b] × rows[sources[b]]. On a CPU this is as fast as `weights @ rows`, and copies nothing."""
+    # Each thread takes whole bags.
+    starts = torch.arange(0, len(rows), cdiv(len(rows), torch.get_num_threads()))
+    bags = F.embedding_bag(sources, rows, starts, mode="sum", per_sample_weights=weights.contiguous())
+    return bags.sum(0) if len(bags) > 1 else bags
 
 
 _CHUNK = 16384  # Elements for each program of the norms.

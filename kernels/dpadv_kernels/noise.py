@@ -18,6 +18,7 @@ from torch import Tensor
 from dpadv_kernels.backend import Kernel, Value, cdiv, uses_triton
 from dpadv_kernels.chacha import BLOCK_WORDS, RUN_BLOCKS, RUN_WORDS, advance, check_state, device_lane, host_lane
 from dpadv_kernels.layout import memory_order
+from dpadv_kernels.registry import operator
 from dpadv_kernels.table import find_row, make_table
 
 if TYPE_CHECKING:
@@ -31,9 +32,17 @@ _TILES_IN_CACHE = 64  # With 16, torch keeps each pass to one thread, and two co
 
 def normal(shape: Sequence[int], state: Tensor) -> Tensor:
     """Draw standard normal fp32 values."""
+    check_state(state)
+    return _noised_zeros(shape, state) if uses_triton(state) else _normal_torch(list(shape), state)
+
+
+def _noised_zeros(shape: Sequence[int], state: Tensor) -> Tensor:
     out = torch.zeros(tuple(shape), dtype=torch.float32, device=state.device)
     add_noise([out], state, 1.0, 1.0)
     return out
+
+
+_normal_torch = operator("normal(int[] shape, Tensor(a!) state) -> Tensor")(_noised_zeros)
 
 
 def add_noise(sums: Sequence[Tensor], state: Tensor, std: float, scale: float) -> None:
@@ -41,13 +50,14 @@ def add_noise(sums: Sequence[Tensor], state: Tensor, std: float, scale: float) -
     check_state(state)
     add = _add_noise_triton if uses_triton(state, *sums) else _add_noise_torch
     with torch.no_grad():
-        add(sums, state, std, scale)
+        add(list(sums), state, float(std), float(scale))
 
 
 def count_tiles(x: Tensor) -> int:
     return cdiv(x.numel(), TILE)
 
 
+@operator("add_noise(Tensor(a!)[] sums, Tensor(b!) state, float std, float scale) -> ()")
 def _add_noise_torch(sums: Sequence[Tensor], state: Tensor, std: float, scale: float) -> None:
     tiles = sum(map(count_tiles, sums))
     supply = _host_noise(state, tiles)

@@ -45,9 +45,9 @@ def _sum_torch(pair: Pair, factors: Tensor, out: Tensor) -> None:
     a, g = (drop_rows(x, factors).to(out.dtype) for x in (pair.a, pair.g))
     factors = factors.to(out.dtype).view(-1, *[1] * (a.ndim - 1))
     if a.numel() < g.numel():
-        a = a * factors
+        a *= factors
     else:
-        g = g * factors
+        g *= factors
     with full_precision(out.device):
         if pair.rows > LONGEST_RUN:  # the libraries would add all these rows in sequence
             for _, inputs, grads in matrix_chunks(replace(pair, a=a, g=g), out.dtype):

@@ -58,8 +58,12 @@ def product_in_runs(left: Tensor, right: Tensor, run: int = LONGEST_RUN) -> Tens
     return functools.reduce(Tensor.add_, itertools.starmap(torch.matmul, runs))
 
 
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
 def drop_rows(x: Tensor, factors: Tensor) -> Tensor:
-    """Return x with the rows whose factor is 0 zeroed, since 0 × inf is NaN."""
-    if x.device.type == "cpu" and factors.all():
-        return x
-    return x.masked_fill((factors == 0).view(-1, *[1] * (x.ndim - 1)), 0)
+    """Return a copy of x with the rows whose factor is 0 zeroed, since 0 × inf is NaN."""
+    # Clearing the bits is vectorised on a CPU. `masked_fill` is not, and measured 3 to 10 times slower.
+    bits = _INTEGERS[x.element_size()]
+    mask = (factors != 0).to(bits).neg_().view(-1, *[1] * (x.ndim - 1))
+    return (x.view(bits) & mask).view(x.dtype)

@@ -20,35 +20,75 @@ def project_step(
     grad: Tensor,
     x: Tensor,
     *,
-    step_size: float,
-    radius: float,
+    step_size: float | Tensor,
+    radius: float | Tensor,
     norm: Literal["linf", "l2"],
     lower: float | Tensor,
     upper: float | Tensor,
 ) -> Tensor:
     """Step from `x_adv` along the sign (linf) or direction (l2) of `grad`, into the ball round `x`, then into the box.
 
-    The bounds are floats, or tensors that broadcast to one example. Entries of `grad` that are not finite count as 0.
-    No row depends on another. The result has the dtype of `x_adv`.
+    `step_size`, `radius` and the bounds are floats, or tensors that broadcast to one example and are read on the
+    device. For l2, `step_size` and `radius` hold one value each. Entries of `grad` that are not finite count as 0.
+    No row depends on another. The result has the dtype of `x_adv`. A 16-bit result stays inside the ball and the box
+    after rounding, if `x` has that dtype too and lies in the box.
     """
     if norm not in ("linf", "l2"):
         raise ValueError(f"Unknown norm {norm!r}; use 'linf' or 'l2'.")
     if not x_adv.shape == grad.shape == x.shape or x.ndim == 0:
         shapes = [list(tensor.shape) for tensor in (x_adv, grad, x)]
         raise ValueError(f"x_adv, grad and x need one shape, [B, ...]; got {shapes}.")
+    if norm == "l2" and any(isinstance(size, Tensor) and size.numel() != 1 for size in (step_size, radius)):
+        raise ValueError("An l2 ball has one radius and one step size; give a float or a one-element tensor for each.")
     if x.numel() == 0:
         return torch.empty_like(x_adv)
     project = _project_triton if uses_triton(x_adv, grad, x) else _project_torch
     with torch.no_grad():
-        return project(x_adv, grad, x, step_size, radius, norm, lower, upper)
+        dtype = result_dtype(x_adv, grad, x)
+        step_size, radius, lower, upper = (_setting(value, x, dtype) for value in (step_size, radius, lower, upper))
+        exact = project(x_adv, grad, x, step_size, radius, norm, lower, upper)
+        if x_adv.element_size() == 2:
+            return _round_inside(exact, x_adv.dtype, x, radius, norm, lower, upper)
+        return exact.to(x_adv.dtype)
+
+
+def _setting(value: float | Tensor, x: Tensor, dtype: torch.dtype) -> float | Tensor:
+    """Return a float, a 0-dim tensor, or a tensor of the shape of a batch of one."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    value = value.to(x.device, dtype)
+    return value.reshape(()) if value.numel() == 1 else value.expand(1, *x.shape[1:])
+
+
+def _round_inside(
+    exact: Tensor,
+    dtype: torch.dtype,
+    x: Tensor,
+    radius: float | Tensor,
+    norm: str,
+    lower: float | Tensor,
+    upper: float | Tensor,
+) -> Tensor:
+    """Round to the nearest value of `dtype`, or to its neighbour where the nearest leaves the ball or the box."""
+    rounded = exact.to(dtype)
+    distance = (rounded.to(exact.dtype) - x).abs_()
+    if norm == "linf":
+        too_far = distance > radius
+    else:
+        length = sum_of_squares(flat_rows(distance), exact.dtype).sqrt_().view(-1, *[1] * (x.ndim - 1))
+        too_far = (distance > (exact - x).abs_()) & (length > radius)
+    rounded = torch.where(too_far, rounded.nextafter(x.to(dtype)), rounded)
+    infinity = rounded.new_full((), torch.inf)
+    rounded = torch.where(rounded.to(exact.dtype) < lower, rounded.nextafter(infinity), rounded)
+    return torch.where(rounded.to(exact.dtype) > upper, rounded.nextafter(-infinity), rounded)
 
 
 def _project_torch(
     x_adv: Tensor,
     grad: Tensor,
     x: Tensor,
-    step_size: float,
-    radius: float,
+    step_size: float | Tensor,
+    radius: float | Tensor,
     norm: str,
     lower: float | Tensor,
     upper: float | Tensor,
@@ -57,22 +97,27 @@ def _project_torch(
     direction = grad.to(dtype).nan_to_num(0.0, 0.0, 0.0)
     delta = x_adv.to(dtype) - x
     if norm == "linf":
-        delta.add_(direction.sign_(), alpha=step_size).clamp_(-radius, radius)
+        if isinstance(step_size, Tensor):
+            delta.addcmul_(direction.sign_(), step_size)
+        else:
+            delta.add_(direction.sign_(), alpha=step_size)
+        _clamp_torch(delta, -radius, radius)
     else:
         rows = (-1, *[1] * (x.ndim - 1))
         tiny = torch.finfo(dtype).tiny
         # A confident model's gradient can be so small that its squares underflow.
         direction /= flat_rows(direction).abs().amax(1).clamp_(min=tiny).view(rows)
         length = sum_of_squares(flat_rows(direction), dtype).sqrt_().clamp_(min=tiny)
-        delta.addcdiv_(direction, length.view(rows), value=step_size)
+        delta.addcdiv_(direction.mul_(step_size), length.view(rows))
         length = sum_of_squares(flat_rows(delta), dtype).sqrt_()
-        delta *= torch.where(length > radius, radius / length, 1).view(rows)
-    delta += x
+        delta *= torch.where(length > radius, length.reciprocal() * radius, 1).view(rows)
+    return _clamp_torch(delta.add_(x), lower, upper)
+
+
+def _clamp_torch(x: Tensor, lower: float | Tensor, upper: float | Tensor) -> Tensor:
     if isinstance(lower, Tensor) or isinstance(upper, Tensor):
-        delta.clamp_(*(torch.as_tensor(bound, dtype=dtype, device=x.device) for bound in (lower, upper)))
-    else:
-        delta.clamp_(lower, upper)
-    return delta.to(x_adv.dtype)
+        return x.clamp_min_(lower).clamp_max_(upper)
+    return x.clamp_(lower, upper)
 
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -83,8 +128,8 @@ def _project_triton(
     x_adv: Tensor,
     grad: Tensor,
     x: Tensor,
-    step_size: float,
-    radius: float,
+    step_size: float | Tensor,
+    radius: float | Tensor,
     norm: str,
     lower: float | Tensor,
     upper: float | Tensor,
@@ -92,13 +137,12 @@ def _project_triton(
     order = memory_order(x_adv, 1)
     # Copies only what is not already laid out as x_adv is.
     inputs = tuple(tensor.permute(order).contiguous() for tensor in (x_adv, grad, x))
-    out = torch.empty_like(inputs[0])
-    bounds = [
-        bound.to(x.device, torch.float32).expand(1, *x.shape[1:]).permute(order).contiguous()
-        if isinstance(bound, Tensor)
-        else float(bound)
-        for bound in (lower, upper)
+    out = torch.empty_like(inputs[0], dtype=torch.float32)
+    settings = [
+        value.permute(order).contiguous() if isinstance(value, Tensor) and value.ndim else value
+        for value in (step_size, radius, lower, upper)
     ]
+    kinds = [min(value.ndim, 1) if isinstance(value, Tensor) else -1 for value in settings]
     width = x.numel() // len(x)
     block = block_size(width, 128, 4096 if norm == "l2" else 1024)
     chunks = cdiv(width, block)
@@ -113,12 +157,9 @@ def _project_triton(
         inputs,
         moments,
         width,
-        float(step_size),
-        float(radius),
-        *bounds,
+        *settings,
+        *kinds,
         L2=norm == "l2",
-        LOWER_VARIES=isinstance(lower, Tensor),
-        UPPER_VARIES=isinstance(upper, Tensor),
         BLOCK=block,
         CHUNKS=block_size(chunks, 1, 1 << 20) if moments is not None else 1,
         num_warps=warps,
@@ -180,13 +221,17 @@ def _project_kernel(
     radius: Value,
     lower: Value,
     upper: Value,
+    STEP_SIZE_RANK: tl.constexpr,
+    RADIUS_RANK: tl.constexpr,
+    LOWER_RANK: tl.constexpr,
+    UPPER_RANK: tl.constexpr,
     L2: tl.constexpr,
-    LOWER_VARIES: tl.constexpr,
-    UPPER_VARIES: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
     column, offset, x, delta, grad = _load_chunk(inputs, width, BLOCK)
+    step_size = _read(step_size, column, width, STEP_SIZE_RANK)
+    radius = _read(radius, column, width, RADIUS_RANK)
     if L2:
         if CHUNKS == 1:
             peak, grad_square, cross, delta_square = _moments(delta, grad)
@@ -198,11 +243,17 @@ def _project_kernel(
         delta *= tl.where(length > radius, radius / length, 1.0)
     else:
         delta = _clamp(delta + tl.where(grad > 0, step_size, tl.where(grad < 0, -step_size, 0.0)), -radius, radius)
-    if LOWER_VARIES:
-        lower = tl.load(lower + column, column < width, 0.0)
-    if UPPER_VARIES:
-        upper = tl.load(upper + column, column < width, 0.0)
+    lower, upper = _read(lower, column, width, LOWER_RANK), _read(upper, column, width, UPPER_RANK)
     tl.store(out + offset, _clamp(x + delta, lower, upper), column < width)
+
+
+@Kernel
+def _read(setting: Value, column: Value, width: Value, RANK: tl.constexpr) -> Value:
+    if RANK == 0:
+        setting = tl.load(setting)
+    elif RANK == 1:
+        setting = tl.load(setting + column, column < width, 0.0)
+    return setting
 
 
 @Kernel

@@ -82,3 +82,26 @@ def test_bad_arguments_are_refused():
         project_step(x, x, x, step_size=1, radius=1, norm="l1", **UNBOUNDED)
     with pytest.raises(ValueError, match="one shape"):
         project_step(x, x[:1], x, step_size=1, radius=1, norm="l2", **UNBOUNDED)
+    with pytest.raises(ValueError, match="one radius"):
+        project_step(x, x, x, step_size=1, radius=torch.ones(3), norm="l2", **UNBOUNDED)
+
+
+@pytest.mark.parametrize(("norm", "shape"), [("linf", ()), ("linf", (3, 1, 1)), ("l2", ()), ("l2", (1, 1, 1))])
+def test_radius_and_step_size_may_be_tensors(norm, shape, device):
+    x = lay_out(torch.rand(2, 3, 4, 5, device=device), "channels_last")
+    step_size, radius = 0.1 + 0.2 * torch.rand((2, *shape))
+    settings = {"step_size": step_size, "radius": radius, "norm": norm, "lower": 0, "upper": 1}
+    check_step(x + 0.1 * torch.randn_like(x), torch.randn_like(x), x, **settings)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("norm", "radius"), [("linf", 0.03), ("linf", 8 / 255), ("l2", 0.3)])
+def test_a_16_bit_result_stays_inside_the_ball_and_the_box(norm, radius, dtype, device):
+    x = (0.11 + 0.78 * torch.rand(16, 300, device=device)).to(dtype)
+    grad = torch.randn_like(x)
+    settings = {"step_size": 2 * radius, "radius": radius, "norm": norm, "lower": 0.1003, "upper": 0.8999}
+    result = project_step(x, grad, x, **settings)
+    assert result.dtype == dtype
+    assert ((result.double() - x).norm(math.inf if norm == "linf" else 2, dim=1) <= radius).all()
+    assert result.double().min() >= 0.1003 and result.double().max() <= 0.8999
+    assert (result.cpu() - exact_step(x, grad, x, **settings)).abs().max() <= torch.finfo(dtype).eps / 2
