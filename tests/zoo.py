@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
 from dpadv.models import build_model
+from dpadv.models.wide_resnet import StandardisedConv2d
 
 B = 6
 
@@ -80,6 +81,95 @@ def standardised(m, x):
     weight = m.conv.weight
     weight = (weight - weight.mean((1, 2, 3), keepdim=True)) / weight.std((1, 2, 3), keepdim=True)
     return F.conv2d(x, weight, m.conv.bias, padding=1)
+
+
+EACH = (1, 2, 3)
+
+
+def _by_var_mean(w):
+    var, mean = torch.var_mean(w, dim=EACH, keepdim=True, unbiased=False)
+    return (w - mean) * torch.rsqrt(var + 1e-2)
+
+
+def _by_chained_means(w):
+    w = w - w.mean(dim=1, keepdim=True).mean(dim=2, keepdim=True).mean(dim=3, keepdim=True)
+    return w / (w.view(w.size(0), -1).std(dim=1).view(-1, 1, 1, 1) + 1e-2).expand_as(w)
+
+
+def _by_squares(w):
+    rows = w.flatten(1)
+    centred = rows - rows.mean(-1)[:, None]
+    return (1.7 * centred / (centred.pow(2).sum(1, keepdim=True) + 1e-2) ** 0.5).reshape_as(w)
+
+
+def _with_a_floor(w):
+    std, mean = torch.std_mean(w, EACH, keepdim=True)
+    return (1 / torch.max(std, std.detach().mean())) * (w - mean)
+
+
+def _permuted(w):
+    filters = w.permute(0, 2, 3, 1)
+    return F.layer_norm(filters, filters.shape[1:], eps=1e-2).permute(0, 3, 1, 2)
+
+
+def _edited(w):
+    centred = w - w.mean(EACH, keepdim=True)
+    centred[:, 0] *= 2
+    return centred / (w.std(EACH, keepdim=True) + 1e-2)
+
+
+def _hooked(w):
+    centred = w - w.mean(EACH, keepdim=True)
+    weight = centred / (w.std(EACH, keepdim=True) + 1e-2)
+    centred.register_hook(lambda grad: 2 * grad)
+    return weight
+
+
+# Functions of a weight [4, 4, 3, 3] that the engine must recognise as standardisation, and near misses.
+STANDARDISATIONS = {
+    "std": lambda w: (w - w.mean(EACH, keepdim=True)) / (w.std(EACH, keepdim=True) + 1e-2),
+    "var": lambda w: (w - w.mean(EACH, True)) / torch.sqrt(w.var(EACH, correction=0, keepdim=True).clamp(min=3e-3)),
+    "var_mean": _by_var_mean,
+    "chained means": _by_chained_means,
+    "squares": _by_squares,
+    "floor": _with_a_floor,
+    "layer norm": lambda w: F.layer_norm(w, w.shape[1:]),
+    "layer norm, permuted": _permuted,
+    "centring alone": lambda w: w - w.mean(EACH, keepdim=True),
+    "detached spread": lambda w: (w - w.mean(EACH, keepdim=True)) / w.detach().std(EACH, keepdim=True),
+    "growing with the spread": lambda w: (w - w.mean(EACH, keepdim=True)) * w.var(EACH, keepdim=True) * 100,
+}
+NEAR_MISSES = {
+    "over inputs": lambda w: (w - w.mean((0, 2, 3), keepdim=True)) / w.std((0, 2, 3), keepdim=True),
+    "over everything": lambda w: (w - w.mean()) / w.std(),
+    "part of a mean": lambda w: (w - w.mean((2, 3), keepdim=True)) / w.std(EACH, keepdim=True),
+    "part of a spread": lambda w: (w - w.mean(EACH, keepdim=True)) / w.std((2, 3), keepdim=True),
+    "not centred": lambda w: w / w.std(EACH, keepdim=True),
+    "detached mean": lambda w: (w - w.mean(EACH, keepdim=True).detach()) / w.std(EACH, keepdim=True),
+    "twice the mean": lambda w: torch.sub(w, w.mean(EACH, keepdim=True), alpha=2),
+    "misaligned": lambda w: (w - w.mean(EACH)[:, None, None]) / w.std(EACH)[:, None, None],
+    "left permuted": lambda w: F.layer_norm(w, w.shape[1:]).permute(0, 1, 3, 2),
+    "reshaped, not permuted back": lambda w: F.layer_norm(w.movedim(1, -1), (3, 3, 4)).reshape(w.shape),
+    "shifted": lambda w: F.layer_norm(w, w.shape[1:]) + w.std(EACH, keepdim=True),
+    "gain for each entry": lambda w: F.layer_norm(w, w.shape[1:], torch.arange(36).to(w).view(4, 3, 3) / 36),
+    "mask": lambda w: F.layer_norm(w, w.shape[1:]) * torch.arange(3).to(w),
+    "largest spread": lambda w: (w - w.mean(EACH, keepdim=True)) / w.std(EACH, keepdim=True).max(),
+    "twice over": lambda w: F.layer_norm(F.layer_norm(w, w.shape[1:], eps=1e-2), w.shape[1:], eps=1.0),
+    "edited in place": _edited,
+    "hooked": _hooked,
+}
+
+
+def conv_with(function):
+    return net(lambda m, x: F.conv2d(x, function(m.conv.weight), m.conv.bias, padding=1), 4, 5, 5, conv=conv)
+
+
+def standardised_conv(inputs, outputs, **options):
+    return lambda: StandardisedConv2d(inputs, outputs, 3, **options)
+
+
+def _standard(layer):
+    return F.layer_norm(layer.weight, layer.weight.shape[1:], eps=1e-3) * 0.1
 
 
 def residual_in_place(m, x):
@@ -259,6 +349,28 @@ FAST = {
     "weight returned": net(lambda m, x: m.w.exp().expand(len(x), 3) * 1, 4, w=lambda: torch.randn(3)),
     "weight standardisation": net(standardised, 4, 5, 5, conv=conv),
     "weight standardisation, wide": net(standardised, 64, 3, 3, conv=lambda: nn.Conv2d(64, 64, 3)),
+    **{f"standardised, {name}": conv_with(function) for name, function in STANDARDISATIONS.items()},
+    **{f"almost standardised, {name}": conv_with(function) for name, function in NEAR_MISSES.items()},
+    "standardised conv": one(standardised_conv(3, 5, stride=2, padding=1), 3, 19, 18),
+    "standardised conv, wide": one(standardised_conv(24, 32, padding=1), 24, 2, 3),
+    "standardised conv, twice": net(lambda m, x: m.c(m.c(x).tanh()), 24, 2, 3, c=standardised_conv(24, 24, padding=1)),
+    "standardised conv, and raw": net(
+        lambda m, x: F.conv2d(m.c(x).tanh(), m.c.weight), 24, 3, 3, c=standardised_conv(24, 24, padding=1)
+    ),
+    "standardised conv, in a branch": net(
+        lambda m, x: m.c(x) if x[0, 0, 0, 0] > 0 else m.c(x).tanh(), 24, 3, 3, c=standardised_conv(24, 24)
+    ),
+    "standardised, grouped": net(
+        lambda m, x: F.conv1d(x, _standard(m.c), groups=2), 48, 4, c=lambda: nn.Conv1d(48, 64, 3, groups=2)
+    ),
+    "standardised, transposed": net(
+        lambda m, x: F.conv_transpose2d(x, _standard(m.c)), 32, 1, 2, c=lambda: nn.ConvTranspose2d(32, 24, 3)
+    ),
+    "standardised linear": net(lambda m, x: F.linear(x, _standard(m.a)), 40, a=linear()),
+    "standardised, in an untapped op": net(lambda m, x: x * _standard(m.a), 40, 40, a=linear()),
+    "standardised, with a learned gain": net(
+        lambda m, x: F.linear(x, _standard(m.a) * m.gain), 40, a=linear(), gain=lambda: torch.randn(40, 1)
+    ),
     "weight edited through a view": net(edited_copy, 40, a=linear(), d=lambda: torch.randn(40)),
     "weight norm": one(lambda: parametrizations.weight_norm(nn.Linear(6, 5)), 6),
     "spectral norm": one(lambda: parametrizations.spectral_norm(nn.Linear(6, 5)).eval(), 6),

@@ -49,7 +49,7 @@ class Outer:
     g: Tensor  # [B, T, P], or [B, V, C_out, *size]
     window: kernels.Window | None = None
 
-    def cheapest_route(self) -> str:
+    def cheapest_route(self, gram_allowed: bool = True) -> str:
         """'gram', 'direct' or 'dense', by multiply-adds and memory for one example."""
         a, g, window = self.a.shape, self.g.shape, self.window
         groups = window.groups if window else 1
@@ -58,6 +58,7 @@ class Outer:
         size = inputs * g[2] // groups
         gram = positions * (positions + (_MEMORY_COST if window else _MEMORY_COST // 4)) * (inputs + g[2])
         direct = positions * size
+        gram = gram if gram_allowed else direct
         fits = size <= _DENSE_GROWTH * (math.prod(a[1:]) + math.prod(g[1:]))
         if fits and positions > 1 and _MEMORY_COST * size < gram:
             return "dense"
@@ -154,15 +155,44 @@ class Blocks:
         return functools.reduce(torch.add, padded)
 
 
-Form = Dense | Outer | Rows | Tied | Blocks
+@dataclass(frozen=True)
+class Standardised:
+    """A parameter's gradient, kept as that of its standardised filters and pulled back once, after the sum."""
+
+    inner: Dense | Outer
+    jacobian: kernels.Jacobian
+
+    @classmethod
+    def of(cls, uses: list[Form], jacobian: kernels.Jacobian) -> Standardised:
+        inner = combine(uses, gram_allowed=False)  # Gram matrices cannot give a filter's moments
+        return cls(inner if isinstance(inner, Dense | Outer) else Dense(inner.dense()), jacobian)
+
+    def sq_norms(self) -> Tensor:
+        if isinstance(inner := self.inner, Dense):
+            return kernels.standardised_dense_sq_norms(inner.grads, self.jacobian)
+        return kernels.standardised_sq_norms(inner.a, inner.g, self.jacobian, inner.window)
+
+    def add_weighted(self, factors: Tensor, out: Tensor) -> None:
+        total = out.new_zeros(out.movedim(1, -1).shape).movedim(-1, 1)  # laid out as the products are
+        self.inner.add_weighted(factors, total)
+        kernels.add_pulled_back(total[None], self.jacobian, out[None], finite=True)
+
+    def dense(self) -> Tensor:
+        grads = self.inner.dense()
+        pulled = torch.zeros_like(grads, dtype=torch.promote_types(grads.dtype, self.jacobian.scale.dtype))
+        kernels.add_pulled_back(grads, self.jacobian, pulled)
+        return pulled
 
 
-def settled(form: Form) -> Form:
+Form = Dense | Outer | Rows | Tied | Blocks | Standardised
+
+
+def settled(form: Form, gram_allowed: bool = True) -> Form:
     """The form, materialised if that is its cheapest route."""
-    return Dense(form.dense()) if isinstance(form, Outer) and form.cheapest_route() == "dense" else form
+    return Dense(form.dense()) if isinstance(form, Outer) and form.cheapest_route(gram_allowed) == "dense" else form
 
 
-def combine(uses: list[Form]) -> Form:
+def combine(uses: list[Form], gram_allowed: bool = True) -> Form:
     """One form for the sum of all the uses of a parameter."""
     outers = [use for use in uses if isinstance(use, Outer)]
     rows = [use for use in uses if isinstance(use, Rows)]
@@ -171,11 +201,14 @@ def combine(uses: list[Form]) -> Form:
         return joined
     if len(outers) + len(rows) == len(uses) and len({(o.window, o.a.shape[2:]) for o in outers}) <= 1:
         if not rows:
-            return settled(_join_outers(outers))
+            return settled(_join_outers(outers), gram_allowed)
         table = Rows(_join([r.ids for r in rows]), _join([r.g for r in rows]), rows[0].num_rows).merged()
         return Tied(table, _join_outers(outers)) if outers else table
     if len(uses) == 1:
         return uses[0]
+    alike = [use for use in uses if isinstance(use, Standardised)]
+    if len(alike) == len(uses) and all(use.jacobian is alike[0].jacobian for use in alike):
+        return Standardised.of([use.inner for use in alike], alike[0].jacobian)
     return Dense(functools.reduce(torch.add, (widened(use.dense()) for use in uses)))
 
 

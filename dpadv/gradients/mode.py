@@ -85,6 +85,8 @@ class ExampleMode(TorchFunctionMode):
             outputs = [tensor for tensor in tensors_in((result,)) if id(tensor) not in self.shared]
             if func in _COPIES_METADATA or not any(map(is_batched, outputs)):
                 self.shared.update({id(t): t for t in outputs if t.grad_fn is not None and not is_batched(t)})
+                if self.part and not any(map(is_batched, outputs)):
+                    self.part.tracer.follow(func, args, kwargs, result)
                 return result
             # A random op, such as dropout on a parameter, gave each example its own result.
         args, kwargs = pytree.tree_map(self.separated, (args, kwargs))

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from dpadv.gradients.batch import ExampleGradients
-from dpadv.gradients.forms import Blocks, Dense, Form, Outer, combine, settled, spread
+from dpadv.gradients.forms import Blocks, Dense, Form, Outer, Standardised, combine, settled, spread
 from dpadv.gradients.guards import PrivacyError, plain_calls
+from dpadv.gradients.standardisation import Formula, Tracer
 from dpadv.internals import version, view_base, will_execute
+from dpadv_kernels import Jacobian
 
 # From the output gradient and the saved tensors to (weight, its per-example gradient).
 Recorder = Callable[..., Iterator[tuple[Tensor, Form]]]
@@ -71,6 +73,7 @@ class Pass:
         self.held: list[tuple[Tensor, int]] = []
         # The parameters, and the tensors computed from parameters alone, by id.
         self.shared: dict[int, Tensor] = {id(param): param for param in call.params}
+        self.tracer = Tracer(call.params)
 
     def tap(self, out: Tensor, recorder: Recorder, *saved: Tensor) -> Tensor:
         """`out`, marked so that `recorder` sees its gradient."""
@@ -82,11 +85,13 @@ class Pass:
             self.call.tape.reached += 1
         if not self.uses:
             self.call.passes.append(self)
-        form = settled(form)  # while the pair is still in the cache, and so that it can be freed
+        # Now, while the pair is still in the cache, and so that it can be freed.
+        form = settled(form, gram_allowed=self.tracer.standardised(weight) is None)
         self.uses.append((weight, form))
         self.held += [(value, version(value)) for value in vars(form).values() if isinstance(value, Tensor)]
 
-    def by_parameter(self) -> Iterator[tuple[Tensor, Form]]:
+    def by_parameter(self, jacobians: dict[tuple[int, Formula], Jacobian]) -> Iterator[tuple[Tensor, Form]]:
+        """Passes that are given the same `jacobians` share them, so that their uses of a weight can be joined."""
         if any(version(tensor) != count for tensor, count in self.held):
             raise PrivacyError(
                 "A layer's input was changed in place between backward() and the step, which needs it for the "
@@ -101,7 +106,12 @@ class Pass:
             else:
                 derived[weight].append(form)
         for weight, forms in derived.items():
-            yield from _pull_back(weight, combine(forms).dense(), self.call.params)
+            if traced := self.tracer.standardised(weight):
+                if (key := (id(traced.param), traced.formula)) not in jacobians:
+                    jacobians[key] = traced.jacobian()
+                yield traced.param, Standardised.of(forms, jacobians[key])
+            else:
+                yield from _pull_back(weight, combine(forms).dense(), self.call.params)
 
 
 class _Tap(torch.autograd.Function):
@@ -186,11 +196,12 @@ def leaves_behind(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> 
 def gradients_of(calls: Sequence[Call], size: int) -> ExampleGradients:
     """Add up the calls, in each of which row b is the same record."""
     uses: dict[Tensor, list[Form]] = defaultdict(list)
+    jacobians: dict[tuple[int, Formula], Jacobian] = {}
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         for call in calls:
             pieces = defaultdict(list)
             for part in call.passes:
-                for param, form in part.by_parameter():
+                for param, form in part.by_parameter(jacobians):
                     if part.rows is None:
                         uses[param].append(form)
                     else:

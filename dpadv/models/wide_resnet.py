@@ -12,7 +12,7 @@ class StandardisedConv2d(nn.Conv2d):
     """A convolution whose filters each have mean 0 and norm 1."""
 
     def forward(self, x: Tensor) -> Tensor:
-        # As one op, because the private step runs its backward pass for every example.
+        # Channels innermost, so that a channels-last weight is read in place and a convolution needs no copy.
         filters = self.weight.movedim(1, -1)
         fan_in = filters[0].numel()
         norm = filters.new_full(filters.shape[1:], fan_in**-0.5)

@@ -11,13 +11,23 @@ from dpadv_kernels.noise import add_noise, normal
 from dpadv_kernels.outer_sum import outer_weighted_sum
 from dpadv_kernels.pairs import Window
 from dpadv_kernels.project import project_step
+from dpadv_kernels.standardised import (
+    Jacobian,
+    add_pulled_back,
+    centred_filters,
+    standardised_dense_sq_norms,
+    standardised_sq_norms,
+)
 from dpadv_kernels.step import SGD, Adam, noisy_step
 
 __all__ = [
     "SGD",
     "Adam",
+    "Jacobian",
     "Window",
     "add_noise",
+    "add_pulled_back",
+    "centred_filters",
     "clip_factors",
     "dense_sq_norms",
     "dense_weighted_sum",
@@ -31,6 +41,8 @@ __all__ = [
     "outer_weighted_sum",
     "project_step",
     "rounding_allowance",
+    "standardised_dense_sq_norms",
+    "standardised_sq_norms",
     "stream_state",
     "uniform",
 ]

@@ -1,0 +1,138 @@
+"""Norms of per-example gradients through weight standardisation, without pulling each gradient back.
+
+Standardisation maps a filter w to f(‖d‖²) d, with d = w − mean(w). Its Jacobian sends a gradient G to
+α (G − mean(G)) + ρ e (eᵀG), with e = d / ‖d‖, so the norm needs only three moments of G: ‖G‖², 1ᵀG and eᵀG.
+The rounding allowance is derived in docs/engine.md.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dpadv_kernels.allowance import kappa, slack, underflow_floor
+from dpadv_kernels.pairs import Pair, Window, make_pair, matrix_chunks
+from dpadv_kernels.precision import full_precision, product_in_runs, result_dtype, sum_of_squares
+
+
+@dataclass(frozen=True)
+class Jacobian:
+    """The map G ↦ scale (G − mean(G)) + radial e (eᵀG), for each of P filters of D entries.
+
+    The norms bound this very map, whatever it holds: e need not have length 1 or mean 0.
+    """
+
+    directions: Tensor  # e, [P, D], contiguous, as `centred_filters` orders it
+    scale: Tensor  # α, [P]
+    radial: Tensor  # ρ, [P]
+
+
+def centred_filters(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each filter less its mean as a unit vector or zeros, [P, D], and its squared length, [P]."""
+    rows = _filter_rows(weight.detach()[None])[0].to(result_dtype(weight))
+    centred = (rows - rows.mean(1, keepdim=True)).contiguous()
+    centred -= centred.mean(1, keepdim=True)  # a large mean leaves its rounding error behind
+    sq_lengths = sum_of_squares(centred, centred.dtype)
+    return centred.mul_(sq_lengths.rsqrt().nan_to_num_(posinf=0)[:, None]), sq_lengths
+
+
+def add_pulled_back(grads: Tensor, jacobian: Jacobian, out: Tensor, finite: bool = False) -> None:
+    """Add the Jacobian's image of each of `grads`, [B, *weight shape], to the same row of `out`.
+
+    `finite` adds 0 in place of NaN. A Jacobian that is not finite drops every example, and 0 × inf is NaN.
+    """
+    _check(grads.shape[1:], jacobian)
+    if out.shape != grads.shape:
+        raise ValueError(f"Gradients {list(grads.shape)} cannot be added to {list(out.shape)}.")
+    rows = _filter_rows(grads).to(result_dtype(grads, jacobian.directions))
+    pulled = rows * jacobian.directions
+    along = pulled.sum(2, keepdim=True).mul_(jacobian.radial[:, None])
+    torch.sub(rows, rows.mean(2, keepdim=True), out=pulled)
+    pulled.mul_(jacobian.scale[:, None]).addcmul_(along, jacobian.directions)
+    target = out.movedim(2, -1)
+    target += (pulled.nan_to_num_() if finite else pulled).view(target.shape)
+
+
+def standardised_dense_sq_norms(grads: Tensor, jacobian: Jacobian) -> Tensor:
+    """Return [B]: a bound on the squared norm of what each of `grads`, [B, *weight shape], adds once pulled back."""
+    _check(grads.shape[1:], jacobian)
+    rows = _filter_rows(grads.detach())
+    dtype = result_dtype(rows, jacobian.directions)
+    if not rows.numel():
+        return rows.new_zeros(len(rows), dtype=dtype)
+    size = max(1, _CHUNK_ENTRIES // rows[0].numel()) if rows.device.type == "cpu" else len(rows)
+    moments = [_moments(chunk.to(dtype), jacobian.directions) for chunk in rows.split(size)]
+    return _bound(torch.cat(moments), jacobian, None)
+
+
+def standardised_sq_norms(a: Tensor, g: Tensor, jacobian: Jacobian, window: Window | None = None) -> Tensor:
+    """Return [B]: the same bound for a pair's gradients, which are never stored."""
+    pair = make_pair(a, g, window)
+    _check(pair.weight_shape, jacobian)
+    dtype = result_dtype(a, g, jacobian.directions)
+    if pair.is_empty:
+        return a.new_zeros(pair.batch, dtype=dtype)
+    moments = []
+    with full_precision(a.device):
+        for _, inputs, grads in matrix_chunks(pair, dtype, scratch=pair.outputs * pair.inputs):
+            products = product_in_runs(grads.mT, inputs).view(-1, *jacobian.directions.shape)
+            moments.append(_moments(products, jacobian.directions, overwrite=True))
+    return _bound(torch.cat(moments), jacobian, _sq_masses(pair, dtype)).mul_(slack(pair.rows, dtype))
+
+
+def cancellation(dtype: torch.dtype) -> float:
+    """λ: the share of ‖G‖², at the Jacobian's largest gain, that covers the rounding of the moments and pull-back."""
+    return 17 * 128 * torch.finfo(dtype).eps / 2
+
+
+_CHUNK_ENTRIES = 1 << 17  # read three times, so it should stay in a CPU's cache
+
+
+def _check(weight_shape: tuple[int, ...], jacobian: Jacobian) -> None:
+    shapes = [list(x.shape) for x in (jacobian.directions, jacobian.scale, jacobian.radial)]
+    filters = weight_shape[0]
+    if shapes != [[filters, math.prod(weight_shape[1:])], [filters], [filters]]:
+        raise ValueError(f"A Jacobian of shapes {shapes} does not fit a weight of shape {list(weight_shape)}.")
+
+
+def _filter_rows(weights: Tensor) -> Tensor:
+    """[B, P, C, *kernel] as [B, P, D], in the order of a pair's columns: a view if it is channels-last."""
+    return weights.movedim(2, -1).flatten(2)
+
+
+def _moments(rows: Tensor, directions: Tensor, overwrite: bool = False) -> Tensor:
+    """Return [B, 3, P]: ‖G‖², 1ᵀG and eᵀG of rows [B, P, D]."""
+    squares, sums = sum_of_squares(rows, rows.dtype), rows.sum(2)
+    return torch.stack([squares, sums, (rows.mul_(directions) if overwrite else rows * directions).sum(2)], 1)
+
+
+def _sq_masses(pair: Pair, dtype: torch.dtype) -> Tensor:
+    """Return [B, P]: at least (Σₜ ‖aₜ‖ |gₜₚ|)², the squared norm of a filter's gradient if no terms cancelled."""
+    a = pair.a.unflatten(2, (pair.groups, -1))
+    a = torch.linalg.vector_norm(a, dim=(1, *range(3, a.ndim)), dtype=dtype).square_()  # [B, groups]
+    g = torch.linalg.vector_norm(pair.g, dim=(1, *range(3, pair.g.ndim)), dtype=dtype).square_()  # [B, P]
+    taps = pair.inputs // pair.weight_shape[1]  # no pixel lies in more patches than this
+    a.mul_(taps).add_(underflow_floor(pair.rows * pair.inputs, dtype))
+    g.add_(underflow_floor(pair.rows, dtype))
+    return (g.unflatten(1, (pair.groups, -1)) * a[:, :, None]).flatten(1)
+
+
+def _bound(moments: Tensor, jacobian: Jacobian, sq_masses: Tensor | None) -> Tensor:
+    dtype, width = moments.dtype, jacobian.directions.shape[1]
+    squares, sums, along = moments.unbind(1)
+    squares = squares + underflow_floor(width, dtype)
+    scale, radial, directions = jacobian.scale, jacobian.radial, jacobian.directions
+    sq_length, drift = sum_of_squares(directions, directions.dtype), directions.mean(1)
+    # Coefficients multiply before anything is squared, so that their own squares cannot underflow.
+    flat, bent = scale * sums, radial * along
+    sq_norms = scale * squares * scale - flat * flat / width
+    sq_norms += bent * (2 * (scale * along - flat * drift) + bent * sq_length)
+    stretch = radial * sq_length
+    gain = torch.stack([scale, stretch, scale + stretch]).abs_().amax(0)
+    allowance = squares * cancellation(dtype)
+    if sq_masses is not None:
+        allowance.add_(sq_masses, alpha=kappa(dtype))
+    return sq_norms.addcmul_(gain * allowance, gain).sum(1)
