@@ -1,15 +1,12 @@
 """Per-example gradients gᵀa computed outright, at T D P operations an example: kept, or reduced to their norms."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from dpadv_kernels.allowance import add_allowance, kappa, row_norms, slack, sq_mass_torch
-from dpadv_kernels.backend import ENOUGH_PROGRAMS, Kernel, Value, uses_triton
+from dpadv_kernels.allowance import kappa, slack, sq_mass_torch
+from dpadv_kernels.backend import uses_triton
 from dpadv_kernels.pairs import (
     FEW_CHANNELS,
     Pair,
@@ -21,34 +18,30 @@ from dpadv_kernels.pairs import (
     weight_gradient,
 )
 from dpadv_kernels.precision import full_precision, product_in_runs, result_dtype, sum_of_squares
-from dpadv_kernels.tiles import (
-    is_half,
-    load_tile,
-    locate_tile,
-    multiply,
-    operands,
-    product_tiling,
-    tile_addresses,
-)
-
-if TYPE_CHECKING:
-    import triton.language as tl
 
 
-def outer_products(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor:
+def outer_products(a: Tensor, g: Tensor, window: Window | None = None, *, tf32: bool = False) -> Tensor:
     """Return the per-example gradients, [B, *weight shape]; a convolution's are channels-last."""
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros((pair.batch, *pair.weight_shape), dtype=result_dtype(a, g))
-    return as_weights(_products_triton(pair), pair) if uses_triton(a, g) else _products_torch(pair)
+    if uses_triton(a, g):
+        from dpadv_kernels import direct_triton
+
+        return as_weights(direct_triton.products(pair, tf32), pair)
+    return _products_torch(pair)
 
 
-def direct_sq_norms(a: Tensor, g: Tensor, window: Window | None = None) -> Tensor:
+def direct_sq_norms(a: Tensor, g: Tensor, window: Window | None = None, *, tf32: bool = False) -> Tensor:
     """Return [B]: each example's squared gradient norm, raised just enough to bound what the weighted sum adds."""
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=result_dtype(a, g))
-    return _sq_norms_triton(pair) if uses_triton(a, g) else _sq_norms_torch(pair)
+    if uses_triton(a, g):
+        from dpadv_kernels import direct_triton
+
+        return direct_triton.sq_norms(pair, tf32)
+    return _sq_norms_torch(pair)
 
 
 def _products_torch(pair: Pair) -> Tensor:
@@ -99,64 +92,3 @@ def _sq_norms_torch(pair: Pair) -> Tensor:
         for examples, a, g in matrix_chunks(pair, dtype, scratch=size):
             sq_norms[examples].add_(sum_of_squares(product_in_runs(g.mT, a).view(-1, pair.groups * size), dtype))
     return sq_norms.mul_(slack(pair.rows, dtype))
-
-
-_ROWS_WORTH_A_PROGRAM = 1024
-
-
-def _products_triton(pair: Pair) -> Tensor:
-    tiles, constants = product_tiling(pair, pair.rows, is_half(pair))
-    # Several programs share the rows of one tile, if there are too few tiles to fill the device.
-    splits = max(1, min(ENOUGH_PROGRAMS // (pair.batch * tiles), pair.rows // _ROWS_WORTH_A_PROGRAM))
-    parts = pair.a.new_empty((pair.batch, splits, pair.groups * pair.outputs, pair.inputs), dtype=torch.float32)
-    _direct_kernel.launch(
-        pair.batch * splits * tiles,
-        parts,
-        *operands(pair),
-        pair.groups,
-        pair.rows,
-        tiles,
-        splits,
-        KEEP=True,
-        **constants,
-    )
-    return parts.sum(1) if splits > 1 else parts.squeeze(1)
-
-
-def _sq_norms_triton(pair: Pair) -> Tensor:
-    a, g = operands(pair)
-    tiles, constants = product_tiling(pair, pair.rows, is_half(pair))
-    parts = pair.a.new_empty((pair.batch, tiles), dtype=torch.float32)
-    # The rows are never split: these are then the very tiles that the weighted sum adds, rounding and all.
-    _direct_kernel.launch(parts.numel(), parts, a, g, pair.groups, pair.rows, tiles, 1, KEEP=False, **constants)
-    return add_allowance(parts, row_norms(pair, a, g), slack(pair.rows, torch.float32))
-
-
-@Kernel
-def _direct_kernel(
-    out: Value,
-    a: Value,
-    g: Value,
-    groups: Value,
-    rows: Value,
-    tiles: Value,
-    splits: Value,
-    KEEP: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-    BLOCK_T: tl.constexpr,
-) -> None:
-    """Compute one tile of one example's gradient, and store it or only its squared norm."""
-    part = tl.program_id(0) // tiles
-    example = part // splits
-    group, d, p = locate_tile(a, g, tl.program_id(0) % tiles, BLOCK_D, BLOCK_P)
-    tile = tl.zeros((BLOCK_D, BLOCK_P), tl.float32)
-    for step in range(part % splits, tl.cdiv(rows, BLOCK_T), splits):
-        t = step * BLOCK_T + tl.arange(0, BLOCK_T)
-        inputs = load_tile(a, example, group, t, d, t < rows)
-        tile = multiply(tl.trans(inputs), load_tile(g, example, group, t, p, t < rows), tile)
-    if KEEP:
-        addresses, inside = tile_addresses(out, a, g, part * groups + group, d, p)
-        tl.store(addresses, tile, inside)
-    else:
-        tl.store(out + tl.program_id(0), tl.sum(tl.sum(tile * tile, 1)))

@@ -58,6 +58,13 @@ def product_in_runs(left: Tensor, right: Tensor, run: int = LONGEST_RUN) -> Tens
     return functools.reduce(Tensor.add_, itertools.starmap(torch.matmul, runs))
 
 
+def round_to_tf32(x: Tensor) -> Tensor:
+    """Round fp32 values as the kernels do under `tf32=True`: to 11 significant bits, with ties away from zero."""
+    if x.dtype != torch.float32:
+        return x
+    return torch.where(x.isnan(), x, ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32))
+
+
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

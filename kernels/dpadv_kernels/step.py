@@ -1,22 +1,16 @@
 """Noise, scaling and an SGD, Adam or AdamW update, for all parameters in one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpadv_kernels.backend import Kernel, Value, uses_triton
+from dpadv_kernels.backend import uses_triton
 from dpadv_kernels.chacha import check_state
 from dpadv_kernels.layout import share_packed_layout
-from dpadv_kernels.noise import HALF, TILE, add_half, add_noise, half_addresses, launch_over_tiles, noise_tile
-from dpadv_kernels.table import find_row
-
-if TYPE_CHECKING:
-    import triton.language as tl
+from dpadv_kernels.noise import add_noise
 
 
 @dataclass(frozen=True)
@@ -73,7 +67,9 @@ def noisy_step(
         and all(x.dtype == torch.float32 for x in tensors)
         and all(map(share_packed_layout, rows))
     ):
-        _step_triton(rows, state, float(std), float(scale), rule)
+        from dpadv_kernels import step_triton
+
+        step_triton.step(rows, state, float(std), float(scale), rule)
         return
     add_noise(sums, state, std, scale)
     with torch.no_grad():
@@ -100,7 +96,7 @@ def _sgd_torch(rule: SGD, param: Tensor, grad: Tensor, buffer: Tensor | None = N
         param.sub_(grad, alpha=rule.lr)
 
 
-def _adam_schedule(rule: Adam) -> tuple[Value, Value, Value]:
+def adam_schedule(rule: Adam) -> tuple[Any, Any, Any]:
     """Return this step's step size, bias correction and decay multiplier, each a float or a tensor."""
     lr, step = (x.squeeze().double() if isinstance(x, Tensor) else x for x in (rule.lr, rule.step))
     beta1, beta2 = rule.betas
@@ -109,7 +105,7 @@ def _adam_schedule(rule: Adam) -> tuple[Value, Value, Value]:
 
 def _adam_torch(rule: Adam, param: Tensor, grad: Tensor, mean: Tensor, mean_square: Tensor) -> None:
     beta1, beta2 = rule.betas
-    step_size, correction, decay = _adam_schedule(rule)
+    step_size, correction, decay = adam_schedule(rule)
     if rule.weight_decay and rule.decoupled:
         param.mul_(decay)
     elif rule.weight_decay:
@@ -121,83 +117,3 @@ def _adam_torch(rule: Adam, param: Tensor, grad: Tensor, mean: Tensor, mean_squa
         param.sub_(mean / denominator * step_size)
     else:
         param.addcdiv_(mean, denominator, value=-step_size)
-
-
-def _step_triton(rows: Sequence[Sequence[Tensor]], state: Tensor, std: float, scale: float, rule: SGD | Adam) -> None:
-    settings: tuple[float, ...]
-    if isinstance(rule, Adam):
-        step_size, correction, decay = _adam_schedule(rule)
-        schedule = [step_size, correction, decay if rule.decoupled else 1]
-        beta1, beta2 = rule.betas
-        slots, settings = 2, (0 if rule.decoupled else rule.weight_decay, 1 - beta1, beta2, 1 - beta2, rule.eps)
-    else:
-        schedule = [rule.lr]
-        kept, added = (0, 1) if rule.first_step else (rule.momentum, 1 - rule.dampening)
-        mix = (1, rule.momentum) if rule.nesterov else (0, 1)
-        slots, settings = int(rule.momentum != 0), (rule.weight_decay, kept, added, *mix)
-    # Floats never recompile a kernel, as ints would. Tensors are read on the device, so a graph can replay them;
-    # `_read` tells the two apart by the length of their tuples.
-    scalars = [
-        (x.float(), 0.0) if isinstance(x, Tensor) and x.device == state.device else (float(x),) for x in schedule
-    ]
-    sign = -1.0 if rule.maximize else 1.0
-    launch_over_tiles(
-        _step_kernel, rows, state, std, scale, sign, tuple(scalars), tuple(map(float, settings)), SLOTS=slots
-    )
-
-
-@Kernel
-def _step_kernel(
-    table: Value,
-    count: Value,
-    state: Value,
-    std: Value,
-    scale: Value,
-    sign: Value,
-    schedule: Value,
-    settings: Value,
-    SLOTS: tl.constexpr,
-) -> None:
-    entry, rank = find_row(table, count, tl.program_id(0), 3 + SLOTS)
-    noise = noise_tile(state, tl.program_id(0))
-    for half in tl.static_range(2):
-        start = rank * TILE + half * HALF
-        grad, inside = add_half(entry, start, noise[half], std, scale)
-        params = half_addresses(entry + 2, start)
-        param = tl.load(params, inside, 0.0)
-        grad = sign * grad + settings[0] * param
-        if SLOTS == 2:
-            param *= _read(schedule[2])
-            grad = _adam_direction(entry + 3, start, inside, grad, _read(schedule[1]), settings)
-        elif SLOTS == 1:
-            grad = _momentum_direction(entry + 3, start, inside, grad, settings)
-        tl.store(params, param - _read(schedule[0]) * grad, inside)
-
-
-@Kernel
-def _read(scalar: Value) -> Value:
-    return scalar[0] if len(scalar) == 1 else tl.load(scalar[0])
-
-
-@Kernel
-def _momentum_direction(slots: Value, start: Value, inside: Value, grad: Value, settings: Value) -> Value:
-    _, kept, added, grad_share, buffer_share = settings
-    buffers = half_addresses(slots, start)
-    # On the first step the buffer may hold anything, NaN included.
-    buffer = kept * tl.load(buffers, inside & (kept != 0), 0.0) + added * grad
-    tl.store(buffers, buffer, inside)
-    return grad_share * grad + buffer_share * buffer
-
-
-@Kernel
-def _adam_direction(
-    slots: Value, start: Value, inside: Value, grad: Value, correction: Value, settings: Value
-) -> Value:
-    _, mean_rate, beta2, square_rate, eps = settings
-    means, mean_squares = half_addresses(slots, start), half_addresses(slots + 1, start)
-    mean, mean_square = tl.load(means, inside, 0.0), tl.load(mean_squares, inside, 0.0)
-    mean += mean_rate * (grad - mean)
-    mean_square = beta2 * mean_square + square_rate * grad * grad
-    tl.store(means, mean, inside)
-    tl.store(mean_squares, mean_square, inside)
-    return mean / (tl.sqrt(mean_square) * correction + eps)

@@ -14,8 +14,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from dpadv_kernels.backend import Kernel
-
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
 
@@ -35,16 +33,21 @@ def interpreter():
     from triton.runtime import JITFunction
     from triton.runtime import interpreter as internals
 
-    launched, launch, functions = [], Kernel.launch, {}
+    from dpadv_kernels import tiles_triton
 
-    def record(kernel, *args, **constants):
-        launched.append(kernel._function.__name__)
-        launch(kernel, *args, **constants)
+    launched, functions = [], {}
+
+    def interpreted(jitted):
+        if jitted.fn not in functions:
+            functions[jitted.fn] = internals.InterpretedFunction(jitted.fn)
+        return functions[jitted.fn]
+
+    def launch(kernel, *args, **kwargs):
+        launched.append(kernel.__name__)
+        interpreted(kernel).run(*args, **kwargs)
 
     def call(jitted, *args, **kwargs):
-        if jitted.fn not in functions:
-            functions[jitted.fn] = internals.InterpretedFunction(jitted.fn).rewrite()
-        return functions[jitted.fn](*args, **kwargs)
+        return interpreted(jitted).rewrite()(*args, **kwargs)
 
     with ExitStack() as stack:
         # Patched once here; the interpreter would do it again at every call, which takes most of its time.
@@ -55,8 +58,8 @@ def interpreter():
         for context in (
             mock.patch.object(internals, "_patch_lang", lambda _: SimpleNamespace(restore=lambda: None)),
             mock.patch.object(JITFunction, "__call__", call),
-            mock.patch.object(Kernel, "launch", record),
-            mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+            mock.patch.object(JITFunction, "run", launch),
+            mock.patch.object(tiles_triton, "INTERPRETED", tl.constexpr(True)),
             backend_override("triton"),
             np.errstate(all="ignore"),
         ):
@@ -94,12 +97,12 @@ def compiler(capability):
     """Compile every launch for a GPU of this capability (80, 90) and run none. Yields the binaries so far."""
     pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
+    from triton.runtime import JITFunction, driver
 
-    binaries = []
+    binaries, run = [], JITFunction.run
 
-    def compile_only(kernel, programs, *args, **constants):
-        compiled = kernel._jit(False).warmup(*args, grid=(programs,), **constants)
+    def compile_only(kernel, *args, grid, warmup, **kwargs):
+        compiled = run(kernel, *args, grid=grid, warmup=True, **kwargs)
         cubin = compiled.asm["cubin"]
         registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(cubin, "-res-usage")).groups()
         shared, ptx = compiled.metadata.shared, compiled.asm["ptx"]
@@ -112,7 +115,7 @@ def compiler(capability):
     )
     with (
         mock.patch.object(driver, "_active", stub),
-        mock.patch.object(Kernel, "launch", compile_only),
+        mock.patch.object(JITFunction, "run", compile_only),
         backend_override("triton"),
     ):
         yield binaries

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dpadv_kernels import dense, dense_sq_norms, dense_weighted_sum
+from dpadv_kernels import dense_sq_norms, dense_weighted_sum
 from tests.kernels.cases import assert_near, lay_out, on_torch
 from tests.kernels.harness import backend_override
 
@@ -20,6 +20,9 @@ def awkward_gradients(batch, device):
         lay_out(draw(3, 7).half(), "gaps"),
         torch.randn(1, 6, device=device).expand(batch, 6),
         draw(1).expand(batch, 4),
+        draw(40),
+        draw(40).bfloat16(),
+        draw(44)[:, 1:41],
     ]
 
 
@@ -49,7 +52,7 @@ def test_more_tensors_than_one_block_of_the_table(device):
 @pytest.mark.parametrize(("batch", "per_tensor", "wide"), [(0, False, False), (3, True, True), (67, False, False)])
 def test_weighted_sum_skips_rows_with_factor_zero(batch, per_tensor, wide, device, monkeypatch):
     if wide:
-        monkeypatch.setattr(dense, "ENOUGH_PROGRAMS", 0)
+        monkeypatch.setattr(pytest.importorskip("dpadv_kernels.dense_triton"), "ENOUGH_PROGRAMS", 0)
     grads = awkward_gradients(batch, device)
     factors = torch.rand((batch, len(grads)), device=device).T if per_tensor else torch.rand(batch, device=device)
     factors[..., 1::3] = 0

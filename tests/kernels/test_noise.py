@@ -1,7 +1,4 @@
-from __future__ import annotations
-
 import struct
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pytest
@@ -10,12 +7,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import stats
 
 from dpadv_kernels import add_noise, normal, stream_state
-from dpadv_kernels.backend import Kernel, uses_triton
-from dpadv_kernels.noise import HALF, TILE, box_muller, box_muller_device
+from dpadv_kernels.backend import uses_triton
+from dpadv_kernels.noise import HALF, TILE, box_muller
 from tests.kernels.cases import lay_out
-
-if TYPE_CHECKING:
-    import triton.language as tl
 
 KEY = bytes(range(100, 132))
 
@@ -72,16 +66,6 @@ def test_the_host_supplies_more_tiles_than_it_holds_at_once():
         assert_same_noise(total, exact[tile * TILE :][: len(total)])
 
 
-@Kernel
-def _transform_kernel(out, words):
-    i = tl.arange(0, HALF)
-    words += i % 128 * 16 + i // 128
-    high, low, angle = tl.load(words), tl.load(words + HALF), tl.load(words + 2 * HALF)
-    cosines, sines = box_muller_device(high, low, angle)
-    tl.store(out + i, cosines)
-    tl.store(out + HALF + i, sines)
-
-
 def test_extreme_words_reach_past_nine_sigma_and_stay_finite(device):
     edges = [0, 1, 2**8, 2**29 - 1, 2**29, 2**30, 2**31 - 1, 2**31, 3 * 2**30, 7 * 2**29, 2**32 - 1]
     words = np.ascontiguousarray(
@@ -89,7 +73,9 @@ def test_extreme_words_reach_past_nine_sigma_and_stay_finite(device):
     )
     noise = torch.empty(TILE, device=device)
     if uses_triton(noise):
-        _transform_kernel.launch(1, noise, torch.from_numpy(words).to(device))
+        from tests.kernels.box_muller_triton import transform_kernel
+
+        transform_kernel[(1,)](noise, torch.from_numpy(words).to(device))
     else:
         noise = box_muller(words)
     assert noise.max() > 9.4 and noise.min() < -9.4

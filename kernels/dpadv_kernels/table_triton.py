@@ -3,20 +3,14 @@
 A table of n tensors holds each one's first program, then each one's row of addresses and sizes.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
-
-from dpadv_kernels.backend import Kernel, Value
-
-if TYPE_CHECKING:
-    import triton.language as tl
 
 # A captured copy reads its host memory again at every replay, so that memory has to outlive the call.
 _captured: list[Tensor] = []
@@ -44,8 +38,10 @@ def _uploaded(entries: tuple[int, ...], stream: torch.cuda.Stream) -> Tensor:
     return _pinned(entries).to(stream.device, non_blocking=True)
 
 
-@Kernel
-def find_row(table: Value, count: Value, program: Value, COLUMNS: tl.constexpr) -> Value:
+@triton.jit
+def find_row(
+    table: tl.tensor, count: tl.tensor, program: tl.tensor, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return the row of the tensor that owns a program, and the program's rank among that tensor's."""
     owner = -1
     for start in range(0, count, 128):
