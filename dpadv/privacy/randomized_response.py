@@ -16,11 +16,16 @@ TWO_COINS = math.log(3)
 
 @dataclass(frozen=True)
 class Frequencies:
-    """Each category's true share, with its interval. Being unbiased, an estimate can fall outside [0, 1]."""
+    """Each category's true share, with its interval. Being unbiased, an estimate can fall outside [0, 1].
+
+    The last axis is the category. For a table, `estimate[question, category]`. `row_epsilon` is what publishing
+    cost each person: the number of questions times the ε of one answer.
+    """
 
     estimate: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    row_epsilon: float
 
 
 @overload
@@ -38,9 +43,13 @@ def randomized_response(
 
     An answer is replaced by a uniform one with probability k / (e^ε + k − 1). The default is the two-coin
     scheme. A tensor comes back as a tensor and anything else as an array, in the same shape and, if it
-    can hold every category, the same dtype. Publishing an answer twice spends ε twice.
+    can hold every category, the same dtype. `epsilon` is for one answer, so a person's row in a table of
+    ten questions costs 10 ε, and publishing an answer twice spends ε twice.
 
     The coins come from `key`, by default a fresh secret one: whoever knows it can tell which answers are true.
+
+    >>> randomized_response([[True, False], [False, False], [True, True]]).shape  # three people, two questions
+    (3, 2)
     """
     replace_rate = _replace_rate(epsilon, categories)
     truth = _category_numbers(answers, categories)
@@ -61,22 +70,33 @@ def estimate_frequencies(
 ) -> Frequencies:
     """Estimate the share of each true answer from the output of `randomized_response`.
 
-    Each interval is the Clopper-Pearson interval of the published share, put through the same correction.
+    `published` has a row for each person: one answer, or a column for each question, which are estimated
+    apart. `epsilon` and `categories` are those that it was published with. Each interval holds its true
+    share with probability `confidence`: it is Clopper and Pearson's, put through the same correction.
+
+    >>> found = estimate_frequencies([[1, 0], [1, 0], [1, 0], [0, 1]], epsilon=math.log(3))
+    >>> found.estimate[:, 1].round(2).tolist(), round(found.row_epsilon, 2)
+    ([1.0, 0.0], 2.2)
     """
-    from scipy.stats import binomtest  # Slow to import, and training on randomized labels does not need it.
+    from scipy.stats import beta  # Slow to import, and training on randomized labels does not need it.
 
     replace_rate = _replace_rate(epsilon, categories)
-    answers = _category_numbers(published, categories).ravel()
+    answers = _category_numbers(published, categories)
+    if answers.size == len(np.atleast_1d(answers)):  # a single column is one question
+        answers = answers.ravel()
     if answers.size == 0:
         raise ValueError("There are no answers, so no share can be estimated. Pass at least one published answer.")
     if replace_rate >= 1:
         raise ValueError(f"At epsilon={epsilon} every answer is a coin and says nothing. Use a larger epsilon.")
     if not 0 < confidence < 1:
         raise ValueError(f"confidence is {confidence!r}; it must lie between 0 and 1, such as 0.95.")
-    counts = np.bincount(answers, minlength=categories)
-    low, high = np.transpose([binomtest(count, answers.size).proportion_ci(confidence) for count in counts])
-    shares = np.stack([counts / answers.size, low, high])
-    return Frequencies(*(shares - replace_rate / categories) / (1 - replace_rate))
+    people, questions, tail = len(answers), answers.size // len(answers), (1 - confidence) / 2
+    counts = np.array([np.bincount(column, minlength=categories) for column in answers.reshape(people, -1).T])
+    low = np.where(counts > 0, beta.ppf(tail, counts, people - counts + 1), 0)
+    high = np.where(counts < people, beta.isf(tail, counts + 1, people - counts), 1)
+    shares = np.stack([counts / people, low, high]).reshape(3, *answers.shape[1:], categories)
+    estimate, low, high = (shares - replace_rate / categories) / (1 - replace_rate)
+    return Frequencies(estimate, low, high, questions * epsilon)
 
 
 def _replace_rate(epsilon: float, categories: int) -> float:

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 
 from dpadv.privacy.randomized_response import estimate_frequencies, randomized_response
 
@@ -101,3 +102,26 @@ def test_nothing_is_estimated_from_nothing():
         estimate_frequencies([])
     with pytest.raises(ValueError, match="says nothing"):
         estimate_frequencies([0, 1], epsilon=0.0)
+
+
+@pytest.mark.parametrize("form", [np.asarray, torch.from_numpy, np.ndarray.tolist])
+def test_each_question_of_a_table_is_estimated_apart(form):
+    truth = np.random.default_rng(0).random((20_000, 3)) < [0.9, 0.1, 0.5]
+    published = randomized_response(form(truth), 1.0, key=key(5))
+    found = estimate_frequencies(published, 1.0)
+    np.testing.assert_allclose(found.estimate, [[0.1, 0.9], [0.9, 0.1], [0.5, 0.5]], atol=0.03)
+    alone = estimate_frequencies(np.asarray(published)[:, 1], 1.0)
+    np.testing.assert_array_equal([found.low[1], found.high[1]], [alone.low, alone.high])
+    assert (found.row_epsilon, alone.row_epsilon) == (3.0, 1.0)
+
+
+@pytest.mark.parametrize(("shape", "result", "cost"), [((), (3,), 1), ((9, 1), (3,), 1), ((9, 2, 4), (2, 4, 3), 8)])
+def test_the_first_axis_counts_people(shape, result, cost):
+    found = estimate_frequencies(np.zeros(shape), 1.0, 3)
+    assert found.estimate.shape == found.low.shape == result and found.row_epsilon == cost
+
+
+@pytest.mark.parametrize("yes", [0, 7, 20])
+def test_intervals_are_clopper_and_pearsons(yes):
+    found = estimate_frequencies([1] * yes + [0] * (20 - yes), epsilon=100.0, confidence=0.9)
+    assert (found.low[1], found.high[1]) == pytest.approx(binomtest(yes, 20).proportion_ci(0.9), abs=1e-9)
