@@ -29,15 +29,16 @@ def budget(
     elif steps is None or epochs is not None:
         raise ValueError("give either --epochs or --steps")
 
-    from dpadv.privacy.accounting import calibrate_noise, compute_epsilon
+    from dpadv.privacy.accounting import calibrate_noise, compute_epsilon, round_up
 
     if noise_multiplier is None:
         assert epsilon is not None
-        noise_multiplier = calibrate_noise(epsilon=epsilon, delta=delta, sample_rate=sample_rate, steps=steps)
+        noise_multiplier = round_up(calibrate_noise(epsilon=epsilon, delta=delta, sample_rate=sample_rate, steps=steps))
     spent = compute_epsilon(noise_multiplier=noise_multiplier, sample_rate=sample_rate, steps=steps, delta=delta)
-    echo(f"epsilon           {spent:.6g}")
-    echo(f"delta             {delta:g}")
-    echo(f"noise_multiplier  {noise_multiplier:.6g}")
+    # People copy these figures, so none may be rounded towards a claim that does not hold.
+    echo(f"epsilon           {round_up(spent):g}")
+    echo(f"delta             {round_up(delta):g}")
+    echo(f"noise_multiplier  {round_up(noise_multiplier):g}")
     echo(f"sample_rate       {sample_rate:.6g}")
     echo(f"steps             {steps}")
     if records is not None and delta * records >= 1:

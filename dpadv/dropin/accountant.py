@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dpadv.gradients import PrivacyError
-from dpadv.privacy.accounting import calibrate_noise, check_accountant, history_epsilon
+from dpadv.privacy.accounting import calibrate_noise, check_accountant, history_epsilon, tally
 
 Entry = tuple[float, float, int]  # noise_multiplier, sample_rate, steps
 
@@ -32,6 +32,7 @@ class Accountant:
         self.history.append((*kind, earlier + 1))
 
     def get_epsilon(self, delta: float) -> float:
+        """An upper bound on the ε of the steps so far, at any δ between 0 and 1."""
         return history_epsilon(self.history, delta, self.method)
 
     def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
@@ -92,7 +93,13 @@ def get_noise_multiplier(
     accountant: str = "pld",
     epsilon_tolerance: float = 0.01,
 ) -> float:
-    """The noise for (ε, δ) over `epochs` or `steps`, to within 0.1% whatever `epsilon_tolerance` is."""
+    """The noise that keeps a run of `epochs` or `steps` within (`target_epsilon`, `target_delta`).
+
+    It is within 0.1% of the least that the accountant allows, whatever `epsilon_tolerance` is.
+
+    >>> round(get_noise_multiplier(target_epsilon=3, target_delta=1e-5, sample_rate=0.01, epochs=50), 1)
+    1.2
+    """
     if (epochs is None) == (steps is None):
         raise ValueError("Give either epochs or steps.")
     if not 0 < sample_rate <= 1:
@@ -111,7 +118,7 @@ class Budget:
     fits: Counter[tuple[float, float]] = field(default_factory=Counter)
 
     def allow(self, history: Iterable[Entry]) -> None:
-        self.fits = _counts(history)
+        self.fits = tally(history)
 
     def check(self, accountant: Accountant, noise_multiplier: float, sample_rate: float) -> None:
         """Refuse the next step if it would take ε past the budget."""
@@ -122,10 +129,12 @@ class Budget:
         def overspends(steps: int) -> bool:
             return history_epsilon(after(steps), self.delta, accountant.method) > self.epsilon
 
-        if _counts(after(1)) <= self.fits:
+        counts = tally(after(1))
+        if counts <= self.fits:
             return
-        # Look further ahead the longer this noise level has lasted.
-        ahead = 4 * _counts(accountant.history)[noise_multiplier, sample_rate] + 1
+        # Look further ahead the longer this noise level has lasted. A schedule's close levels count as one.
+        (level,) = tally(after(2)) - counts
+        ahead = 4 * (counts[level] - 1) + 1
         left = bisect.bisect_left(range(1, ahead + 1), True, key=overspends) if overspends(ahead) else ahead
         if not left:
             raise PrivacyError(
