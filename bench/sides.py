@@ -16,13 +16,13 @@ import dpadv
 from bench.workloads import Loss
 from dpadv.attacks.victim import grey_filters_channels_last
 from dpadv.data import Split
-from dpadv.models.cnn import Classifier
 from dpadv.privacy.clipping import Clipping
 from dpadv.privacy.mechanism import Mechanism
 from dpadv.privacy.randomness import Secrets
 from dpadv.training.algorithm import dp_adv
+from dpadv.training.batch_sizes import BatchSizes
+from dpadv.training.execution import Execution
 from dpadv.training.feed import Feed
-from dpadv.training.graphs import CudaGraphs
 from dpadv.training.hardware import has_native_bf16, records_per_batch
 from dpadv.training.plan import make_plan
 from dpadv.training.ranks import Ranks
@@ -42,6 +42,7 @@ class Setting:
     noise: float = 1.0
     bound: float = 1.0
     lr: float = 1e-3
+    bf16: bool = False
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.model.parameters(), lr=self.lr, momentum=0.9)
@@ -266,10 +267,12 @@ def trainer(setting: Setting, **recipe: Any) -> Step:
         expected_batch_size=len(x),
         reuse_sums=True,
     )
-    size = setting.physical or records_per_batch(model, torch.zeros_like(x[:2]).float(), plan.recipe.multiplicity)
-    feed = Feed(Split.from_tensors(x, setting.y).to(x.device), Secrets(), Ranks(), x.device, torch.channels_last, size)
-    graphs = CudaGraphs(x.device) if x.is_cuda and isinstance(model, Classifier) else None  # the built-in models
-    steps = dp_adv(model, mechanism, feed, plan, Secrets(), range(plan.steps), graphs)
+    execution = Execution(x.device, setting.bf16, replay=True)
+    with execution.autocast():
+        size = setting.physical or records_per_batch(model, torch.zeros_like(x[:2]).float(), plan.recipe.multiplicity)
+    sizes = BatchSizes.for_run(plan, size, 1, one_shape=x.is_cuda or setting.bf16)
+    feed = Feed(Split.from_tensors(x, setting.y).to(x.device), Secrets(), Ranks(), x.device, torch.channels_last, sizes)
+    steps = dp_adv(model, mechanism, feed, plan, execution, range(plan.steps))
 
     def step() -> None:
         next(steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ from torch._C import _functorch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 BatchNorm = _BatchNorm
 InstanceNorm = _InstanceNorm
+DispatchMode = TorchDispatchMode
 pytree = _pytree
+add_each, zero_each = torch._foreach_add_, torch._foreach_zero_
+GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 
 is_batched = _functorch.is_batchedtensor
 vmap_level = _functorch.maybe_current_level
@@ -76,6 +81,27 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def count_gradient_hooks(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen op writes to."""
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def after_backward(callback: Any) -> None:
+    """In a backward pass: call this when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def mersenne_state(words: np.ndarray) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from dpadv.attacks.pgd import PGD
 from dpadv.attacks.victim import as_victim
 from dpadv.gradients.batching import pieces
-from dpadv.privacy.randomness import Secrets, subkey
+from dpadv.privacy.randomness import Secrets, devices_of, secret_rng, subkey
+from dpadv.replay import Replayed
+from dpadv_kernels import stream_state
 
 
 def survives(
@@ -28,26 +31,48 @@ def survives(
     """
     if len(x) != len(y):
         raise ValueError(f"There are {len(x)} inputs and {len(y)} labels: each input needs one.")
-    key = key or Secrets().key("evaluation")
     weight = next(model.parameters(), torch.empty(0, device=x.device))
-    alive = torch.zeros(len(x), dtype=torch.bool)
-    batch_size = batch_size or 1024
-    with as_victim(model) as victim, torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
 
-        def is_right(inputs: Tensor, labels: Tensor) -> Tensor:
-            logits = torch.cat([victim(victim.laid_out(inputs[rows])) for rows in pieces(victim.model, inputs)])
-            return (logits.argmax(1) == labels) & ~logits.isnan().any(1)
+    def read(rows: Tensor) -> tuple[Tensor, Tensor]:
+        return x[rows].to(weight) / (255 if x.dtype == torch.uint8 else 1), y[rows].to(weight.device)
 
-        for start in range(0, len(x), batch_size):
-            inputs = x[start : start + batch_size].to(weight) / (255 if x.dtype == torch.uint8 else 1)
-            labels = y[start : start + batch_size].to(weight.device)
-            right = is_right(inputs, labels)
-            for restart in range(attack.restarts if attack else 0):
-                # An example that is already lost needs no more attacking.
-                if attack and len(left := right.nonzero()[:, 0]):
-                    x_adv = _once(attack)(model, inputs[left], labels[left], key=subkey(key, "rows", start, restart))
-                    right[left] = is_right(x_adv, labels[left])
-            alive[start : start + batch_size] = right.cpu()
+    return survivors(model, read, len(x), attack, batch_size or 1024, key or Secrets().key("evaluation"))
+
+
+def survivors(
+    model: nn.Module,
+    read: Callable[[Tensor], tuple[Tensor, Tensor]],
+    count: int,
+    attack: PGD | None,
+    batch_size: int,
+    key: bytes,
+    replay: bool = False,
+) -> Tensor:
+    """`survives` for `count` examples, of which `read(rows)` gives the inputs and labels on the model's device."""
+    once, devices = attack and _once(attack), devices_of(model)
+    alive, kind = torch.ones(count, dtype=torch.bool), devices[0].type if devices else "cpu"
+    with torch.inference_mode(False), as_victim(model) as victim, torch.no_grad(), torch.autocast(kind, enabled=False):
+
+        def predict(x: Tensor) -> Tensor:
+            return torch.cat([victim(victim.laid_out(x[rows])) for rows in pieces(victim.model, x)])
+
+        def attack_and_predict(x: Tensor, y: Tensor, starts: Tensor) -> Tensor:
+            assert once is not None
+            return predict(once.perturb(model, x, y, starts))
+
+        clean = Replayed(predict, model) if replay else predict
+        attacked = Replayed(attack_and_predict, model) if replay else attack_and_predict
+        for attempt in range(1 + attack.restarts if attack else 1):
+            # An example that is already lost needs no more attacking.
+            for rows in alive.nonzero()[:, 0].split(batch_size) if alive.any() else ():
+                (x, y), own_key = read(rows), subkey(key, "rows", int(rows[0]), attempt)
+                with secret_rng(own_key, *devices):
+                    if attack and attempt:
+                        attack.check_inside(x)
+                        logits = attacked(x, y, stream_state(subkey(own_key, "start"), x.device))
+                    else:
+                        logits = clean(x)
+                alive[rows] = ((logits.argmax(1) == y) & ~logits.isnan().any(1)).cpu()
     return alive
 
 

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 import dpadv_kernels as kernels
 from dpadv.attacks.losses import cross_entropy
 from dpadv.attacks.victim import Victim, as_victim
+from dpadv.devices import without_tf32
 from dpadv.gradients.batching import pieces
-from dpadv.privacy.randomness import Secrets, secret_rng, subkey
+from dpadv.privacy.randomness import Secrets, devices_of, secret_rng, subkey
 
 Bound = float | Tensor
 Norm = Literal["linf", "l2"]
@@ -60,20 +61,35 @@ class PGD:
             raise ValueError(f"The inputs are {x.dtype}, but an attack needs floats. For images, use x / 255.")
         if not len(x) or not self.radius:
             return x.detach().clone()
-        key = key or Secrets().key("attack")
+        key, devices = key or Secrets().key("attack"), devices_of(model, x)
         # Leaving inference mode takes fresh copies of any tensors that were made in it.
-        with torch.inference_mode(False), secret_rng(key, x.device):
+        with torch.inference_mode(False), secret_rng(key, *devices), without_tf32(*devices):
             x, y = x.detach().clone(), y.detach().clone()
-            _check_inside(x, *self._box(x))
+            self.check_inside(x)
             return self.perturb(model, x, y, kernels.stream_state(subkey(key, "start"), x.device))
 
-    def perturb(self, model: nn.Module, x: Tensor, y: Tensor, stream: Tensor) -> Tensor:
-        """The attack alone, with starts drawn from `stream`. It reads nothing back, so a graph can hold it."""
+    def check_inside(self, x: Tensor) -> None:
+        """Refuse inputs that lie outside `bounds`."""
+        lower, upper = self._box(x)
+        slack = 1e-3 * (upper - lower)  # resizing and normalising round a little past the bounds
+        if (((x < lower - slack) | (x > upper + slack)) & x.isfinite()).any():
+            raise ValueError(
+                "Some inputs lie outside the attack's bounds, so clamping would move them by more than the radius. "
+                "Normalise inside the model, or pass the bounds of the normalised inputs, or bounds=None."
+            )
+
+    def perturb(
+        self, model: nn.Module, x: Tensor, y: Tensor, stream: Tensor, scale: Bound = 1.0, rows: int | None = None
+    ) -> Tensor:
+        """The attack alone, with starts drawn from `stream`. It reads nothing back, so a recording can hold it.
+
+        `scale` multiplies the radius and the step size, and `rows` is how many examples run at once.
+        """
         x_adv, box = torch.empty_like(x), self._box(x)
         with as_victim(model) as victim:
-            for rows in pieces(victim.model, x, attack=True):
-                attempts = self._attempts(victim, victim.laid_out(x[rows]), y[rows], stream, *box)
-                x_adv[rows] = next(attempts) if self.restarts == 1 else self._worst(victim, attempts, y[rows])
+            for part in pieces(victim.model, x, rows, attack=True):
+                attempts = self._attempts(victim, victim.laid_out(x[part]), y[part], stream, scale, *box)
+                x_adv[part] = next(attempts) if self.restarts == 1 else self._worst(victim, attempts, y[part])
         return x_adv
 
     def _box(self, x: Tensor) -> tuple[Bound, Bound]:
@@ -83,32 +99,26 @@ class PGD:
         return float(lower), float(upper)
 
     def _attempts(
-        self, victim: Victim, x: Tensor, y: Tensor, stream: Tensor, lower: Bound, upper: Bound
+        self, victim: Victim, x: Tensor, y: Tensor, stream: Tensor, scale: Bound, lower: Bound, upper: Bound
     ) -> Iterator[Tensor]:
+        radius, step_size = self.radius * scale, self.step_size * scale
         for _ in range(self.restarts):
-            x_adv = (x + self._offset(x, stream)).clamp_(lower, upper) if self.random_start else x  # type: ignore[arg-type]
+            x_adv = (x + self._offset(x, radius, stream)).clamp_(lower, upper) if self.random_start else x  # type: ignore[arg-type]
             for _ in range(self.steps):
                 with torch.enable_grad():
                     leaf = x_adv.detach().requires_grad_()
                     (grad,) = torch.autograd.grad(self._losses(victim(leaf), y).sum(), leaf)
                 x_adv = kernels.project_step(
-                    x_adv,
-                    grad,
-                    x,
-                    step_size=self.step_size,
-                    radius=self.radius,
-                    norm=self.norm,
-                    lower=lower,
-                    upper=upper,
+                    x_adv, grad, x, step_size=step_size, radius=radius, norm=self.norm, lower=lower, upper=upper
                 )
             yield x_adv
 
-    def _offset(self, x: Tensor, stream: Tensor) -> Tensor:
+    def _offset(self, x: Tensor, radius: Bound, stream: Tensor) -> Tensor:
         """A uniform draw from the ball, for each example."""
         if self.norm == "linf":
-            return (2 * kernels.uniform(x.shape, stream) - 1).to(x.dtype) * self.radius
+            return (2 * kernels.uniform(x.shape, stream) - 1).to(x.dtype) * radius
         direction = kernels.normal((len(x), x[0].numel()), stream)
-        length = self.radius * kernels.uniform((len(x), 1), stream) ** (1 / x[0].numel())
+        length = radius * kernels.uniform((len(x), 1), stream) ** (1 / x[0].numel())
         return (torch.nn.functional.normalize(direction) * length).view(x.shape).to(x.dtype)
 
     def _losses(self, logits: Tensor, y: Tensor) -> Tensor:
@@ -143,12 +153,3 @@ class FGSM(PGD):
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__(radius, radius * (1.25 if random_start else 1), 1, norm, bounds, restarts, random_start, loss)
-
-
-def _check_inside(x: Tensor, lower: Bound, upper: Bound) -> None:
-    slack = 1e-3 * (upper - lower)  # resizing and normalising round a little past the bounds
-    if (((x < lower - slack) | (x > upper + slack)) & x.isfinite()).any():
-        raise ValueError(
-            "Some inputs lie outside the attack's bounds, so clamping would move them by more than the radius. "
-            "Normalise inside the model, or pass the bounds of the normalised inputs, or bounds=None."
-        )

@@ -32,6 +32,7 @@ def study(
     model: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
     weights: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
     batch_norm: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
+    precision: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
     image_size: Annotated[int | None, Option(help="As for `dpadv train`.")] = None,
     references: References = DEFAULT_OPTIONS.references,
     input_canaries: InputCanaries = DEFAULT_OPTIONS.input_canaries,
@@ -49,7 +50,7 @@ def study(
     options = AuditOptions(references, input_canaries, gradient_canaries, autoattack, restarts, records)
     source = locate(data)
     changes = {"epochs": epochs, "epsilon": epsilon, "delta": delta, "model": model}
-    changes |= {"weights": weights, "batch_norm": batch_norm}
+    changes |= {"weights": weights, "batch_norm": batch_norm, "precision": precision}
     overrides = {name: value for name, value in changes.items() if value is not None}
     recipes: dict[str, Recipe] = {name: Recipe.load(recipe, source, strategy=name, **overrides) for name in STRATEGIES}
 

@@ -29,10 +29,12 @@ def train(
     model: Annotated[str | None, Option(help="A built-in or torchvision model, or package.module:factory.")] = None,
     weights: Annotated[str | None, Option(help="A safetensors file of public starting weights.")] = None,
     batch_norm: Annotated[str | None, Option(help="frozen or group, for a model with BatchNorm.")] = None,
+    precision: Annotated[str | None, Option(help="bf16 or fp32.  [default: bf16 on a GPU that has it]")] = None,
     image_size: Annotated[int | None, Option(help="Resize an image folder's pictures to this side.")] = None,
     seed: Annotated[int | None, Option(help="Makes the run repeatable. Privacy then needs it to be secret.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the folder's checkpoint.")] = False,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")] = None,
+    replay: Annotated[bool, Option(help="Record a step once and replay it: as a CUDA graph, on a GPU.")] = True,
 ) -> None:
     """Train a classifier, and say what its privacy guarantee is."""
     from dpadv.training.files import RunFolder
@@ -40,7 +42,7 @@ def train(
 
     source = locate(data)
     given = {"strategy": strategy, "epochs": epochs, "batch_size": batch_size, "epsilon": epsilon, "delta": delta}
-    given |= {"model": model, "weights": weights, "batch_norm": batch_norm}
+    given |= {"model": model, "weights": weights, "batch_norm": batch_norm, "precision": precision}
     chosen = Recipe.load(recipe, source, **{key: value for key, value in given.items() if value is not None})
     if not chosen.private and (epsilon is not None or delta is not None):
         raise ValueError(f"strategy {chosen.strategy} gives no privacy, whatever ε and δ are: use dp or dp-adv")
@@ -56,7 +58,8 @@ def train(
         sys.path.append(os.getcwd())  # an installed script, unlike `python -m`, does not look here
     with _process_group(device):
         loaded = load_data(source, image_size=image_size)
-        figures = Trainer(chosen, loaded, out=out, seed=seed, resume=resume, device=device, progress=True).fit().figures
+        options: dict[str, Any] = {"out": out, "seed": seed, "resume": resume, "device": device}
+        figures = Trainer(chosen, loaded, progress=True, cuda_graphs=replay, **options).fit().figures
     if leads:
         _report(figures, out)
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from dpadv.privacy.key_context import extended_history
 from dpadv.privacy.mechanism import world
 from dpadv.privacy.randomness import Secrets, subkey
 
@@ -17,7 +20,7 @@ from dpadv.privacy.randomness import Secrets, subkey
 class RunKeys:
     """Fresh from the operating system, or, given a generator, a function of it and of where the run stands.
 
-    `steps` and `origin` go into checkpoints, so a resumed run draws new keys. Neither is secret.
+    `steps`, `origin` and `history` go into checkpoints, so a resumed run draws new keys. None is secret.
     """
 
     def __init__(self, generator: torch.Generator | None = None, params: Sequence[Tensor] = ()) -> None:
@@ -31,6 +34,8 @@ class RunKeys:
             torch.rand((), generator=generator, device=generator.device)  # so that its next user gets other keys
         self._secrets, self._params = Secrets(seed), params
         self.origin: str | None = None  # a digest of the weights from which the run set out
+        self.history = ""
+        self._hosts: Any = None
         self.move_to(0)
 
     def move_to(self, steps: int) -> None:
@@ -42,9 +47,16 @@ class RunKeys:
         self._drawn[purpose] += 1
         return self._bound(self._secrets.key(purpose, self.steps, self._drawn[purpose], world()[0]))
 
-    def noise_key(self, settings: str) -> bytes:
-        """The step's key, the same on every rank. Runs whose `settings` differ share no noise that could cancel."""
-        return self._bound(self._secrets.shared_key(f"noise {settings}", self.steps))
+    def noise_key(self, context: Callable[[], str]) -> bytes:
+        """The step's key, the same on every rank. All ranks call this together. `context` gives a `step_context`."""
+        if self._secrets.seeded:
+            self.history = extended_history(self.history, context())
+        keys = [self._secrets.key("noise", self.steps, self.history)]
+        if world()[1] > 1:
+            # Over gloo, because NCCL would carry it on the current device, which may be another rank's, and wait.
+            self._hosts = self._hosts or dist.new_group(backend="gloo")
+            dist.broadcast_object_list(keys, src=0, group=self._hosts)
+        return self._bound(keys[0])
 
     def for_epoch(self) -> Secrets:
         """A source whose keys do not depend on how far ahead the loader reads."""

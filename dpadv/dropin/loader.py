@@ -74,11 +74,12 @@ class PrivateLoader(data.DataLoader[Any]):
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
             fetch = Fetch(self.dataset, self.collate_fn)
             self._batches = data.DataLoader(fetch, batch_size=None, sampler=_Jobs(self), collate_fn=tuple, **options)
-        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else "cpu"
-        with secret_rng(self.keys.key("loader"), device):
+        # Every GPU, since nothing says which one the loop draws on. Keying a generator takes no memory there.
+        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)]
+        with secret_rng(self.keys.key("loader"), *devices):
             for batch, rows, last in self._batches:
                 self.ledger.hand_out(epoch, rows, last)
-                key_global_generators(self.keys.key("loop"), device)
+                key_global_generators(self.keys.key("loop"), *devices)
                 yield batch
 
 

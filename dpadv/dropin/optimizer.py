@@ -20,6 +20,7 @@ from dpadv.gradients import PrivacyError
 from dpadv.gradients.tape import Call, gradients_of
 from dpadv.privacy.adaptive import AdaptiveBound
 from dpadv.privacy.clipping import Clipping
+from dpadv.privacy.key_context import step_context
 from dpadv.privacy.mechanism import Mechanism, sum_over_ranks
 from dpadv.privacy.randomness import subkey
 
@@ -67,6 +68,7 @@ class DPOptimizer(Optimizer):
         self._gradient_noise()
         self.keys = RunKeys(generator, self.params)
         self.ledger = None if data_loader is None else data_loader.ledger
+        self._physical_batch = lambda: getattr(data_loader, "max_physical_batch_size", None)
         self.accountant: Accountant | None = None
         self.budget: Budget | None = None
         self.step_hook: Callable[[DPOptimizer], None] | None = None
@@ -190,8 +192,7 @@ class DPOptimizer(Optimizer):
             # Before the update, so that an interruption can only overstate ε.
             self.accountant.step(noise_multiplier=cost[0], sample_rate=cost[1])
             self.ledger.paid(self.noise_multiplier)
-        rates = [float(group.get("lr") or 0) for group in self.param_groups]
-        key = self.keys.noise_key(repr((self.noise_multiplier, mechanism.clipping, expected, rates)))
+        key = self.keys.noise_key(lambda: self._context(expected))
         self.keys.move_to(self.keys.steps + 1)
         mechanism.step(key)
         if self.adaptive:
@@ -202,6 +203,12 @@ class DPOptimizer(Optimizer):
         self._drop_partial_sum()
         if self.step_hook:
             self.step_hook(self)
+
+    def _context(self, expected_batch_size: float) -> str:
+        rates = [float(group.get("lr") or 0) for group in self.param_groups]
+        settings = self.noise_multiplier, self._mechanism.clipping, expected_batch_size, rates
+        precision = next((source.precision for source in self._recorders() if source.precision), None)
+        return step_context(self.params[0].device, precision, False, self._physical_batch(), *settings)
 
     def _gradient_noise(self) -> float:
         return self.adaptive.gradient_noise(self.noise_multiplier) if self.adaptive else self.noise_multiplier
@@ -219,6 +226,7 @@ class DPOptimizer(Optimizer):
             "max_grad_norm": self._mechanism.clipping.max_grad_norm,
             "steps": self.keys.steps,
             "origin": self.keys.origin,
+            "history": self.keys.history,
             "accountant": None if self.accountant is None else self.accountant.state_dict(),
         }
         return self.original_optimizer.state_dict() | {"privacy": privacy}
@@ -232,7 +240,7 @@ class DPOptimizer(Optimizer):
             self._set_bound(privacy["max_grad_norm"])
             # Going back to an earlier checkpoint must not bring its noise round again.
             self.keys.move_to(max(self.keys.steps, privacy["steps"]))
-            self.keys.origin = privacy["origin"]
+            self.keys.origin, self.keys.history = privacy["origin"], privacy.get("history", "")
             if self.accountant is not None and privacy["accountant"]:
                 self.accountant.load_state_dict(privacy["accountant"])
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from dpadv.devices import autocast_dtype, backward_without_tf32, without_tf32
 from dpadv.dropin.arguments import Arguments
 from dpadv.dropin.joining import rescale_gradient
 from dpadv.dropin.keys import RunKeys
@@ -20,7 +21,7 @@ from dpadv.dropin.outputs import POOLED_FAULT, PrivateOutput, faults_of, mark, o
 from dpadv.gradients import PrivacyError
 from dpadv.gradients.guards import calls, keeping_class_weights
 from dpadv.gradients.tape import Call, Tape
-from dpadv.privacy.randomness import secret_rng
+from dpadv.privacy.randomness import devices_of, secret_rng
 
 # Orders forward passes and handed-out batches.
 clock = itertools.count()
@@ -68,6 +69,7 @@ class Recorder:
         self.model, self.loss_reduction = model, loss_reduction
         self.batch_dim = 0 if batch_first else 1
         self.tape, self.keys, self.enabled = Tape(), RunKeys(), True
+        self.precision: torch.dtype | None = None  # autocast's, in the last forward pass
         self.params: set[Tensor] = set(model.parameters())
         self._guards: dict[Tensor, RemovableHandle] = {}
         # Submodules too: a script, or a LightningModule's training_step, may call one directly.
@@ -143,9 +145,12 @@ class _PrivateForward(Patch):
             # Disabled, the gradients go to a tape that nobody reads.
             tape = recorder.tape if recorder.enabled else Tape()
             call = Call(tape, params, size, Moment(next(clock), tape.reached))
-        device = params[0].device if params else next(x for x in arguments.leaves if isinstance(x, Tensor)).device
-        with secret_rng(recorder.keys.key("dropout"), device), keeping_class_weights():
+        devices = devices_of(self.module, *(leaf for leaf in arguments.leaves if isinstance(leaf, Tensor)))
+        with secret_rng(recorder.keys.key("dropout"), *devices), without_tf32(*devices), keeping_class_weights():
             placed, rebuild = self.layout.run(arguments, call, scale)
+        backward_without_tf32([tensor for tensor, _ in placed])
+        if call:
+            recorder.precision = next(filter(None, map(autocast_dtype, devices)), None)
         faults = faults_of(origins) + (POOLED_FAULT,) * any(origin.pooled for origin in origins)
         return rebuild([mark(tensor, replace(origin, faults=faults)) for tensor, origin in placed])
 

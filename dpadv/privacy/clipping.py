@@ -39,15 +39,20 @@ class Clipping:
         """The most that one example can move the sum, in L2 norm over all parameters."""
         return math.hypot(*self._bounds)
 
-    def add(self, grads: ExampleGradients, params: Sequence[Tensor], sums: Sequence[Tensor]) -> Tensor:
-        """Add the clipped gradients of `params` to `sums`. Returns the squared norms, [B], which are private."""
+    def add(
+        self, grads: ExampleGradients, params: Sequence[Tensor], sums: Sequence[Tensor], is_record: Tensor | None = None
+    ) -> Tensor:
+        """Add the clipped gradients of `params` to `sums`. Returns the squared norms, [B], which are private.
+
+        Rows where `is_record` is False are padding. Their norm counts as infinite, so they add exactly nothing.
+        """
         sq_norms = grads.sq_norms(params)  # [P, B]
-        total = sq_norms.sum(0)
+        total = sq_norms.sum(0) if is_record is None else torch.where(is_record, sq_norms.sum(0), math.inf)
         stability = AUTOMATIC_STABILITY if self.automatic else None
         if not isinstance(self.max_grad_norm, tuple):
             factors = clip_factors(total, self.max_grad_norm, stability).expand_as(sq_norms)
         elif len(self.max_grad_norm) == len(params):
-            bounds = sq_norms.new_tensor(self.max_grad_norm)[:, None]
+            bounds = torch.tensor(self.max_grad_norm, dtype=total.dtype).to(total.device, non_blocking=True)[:, None]
             factors = clip_factors(torch.where(total.isfinite(), sq_norms, math.inf), bounds, stability)
         else:
             raise ValueError(

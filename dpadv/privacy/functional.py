@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpadv.devices import without_tf32
 from dpadv.gradients import ExampleGradients, example_gradients
 from dpadv.gradients.batching import pieces
 from dpadv.privacy.clipping import Clipping, zero_sum
-from dpadv.privacy.randomness import Secrets, secret_rng
+from dpadv.privacy.randomness import Secrets, devices_of, secret_rng
 
 Inputs = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
@@ -89,8 +90,8 @@ def _gradients(
         output = model(**dict(zip(inputs, own, strict=True))) if isinstance(inputs, Mapping) else model(*own)
         return loss_fn(output, *example[len(columns) :])
 
-    secrets = Secrets(seed)
+    secrets, devices = Secrets(seed), devices_of(model, *batch)
     for piece in pieces(model, columns[0], rows):
-        with secret_rng(secrets.key("dropout", piece.start), batch[0].device):
+        with secret_rng(secrets.key("dropout", piece.start), *devices), without_tf32(*devices):
             grads = [example_gradients(model, example_loss, *(column[piece] for column in batch))]
         yield grads.pop()

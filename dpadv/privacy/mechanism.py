@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dpadv.gradients import ExampleGradients, PrivacyError
+from dpadv.internals import zero_each
 from dpadv.privacy.accounting import check_noise_multiplier
 from dpadv.privacy.clipping import Clipping, zero_sum
 from dpadv.privacy.update import noisy_update
@@ -17,7 +18,7 @@ class Mechanism:
 
     Every trainable parameter gets noise at every step, whether or not a gradient reached it:
     which parameters a batch used is private too. With `reuse_sums` the running sums stay at one
-    address, as a CUDA graph needs, and `.grad` does not keep the noisy gradient.
+    address, as a recording needs, and `.grad` does not keep the noisy gradient.
     """
 
     def __init__(
@@ -50,15 +51,22 @@ class Mechanism:
             )
         return params
 
-    def add(self, grads: ExampleGradients) -> Tensor:
-        """Clip one physical batch into the running sum. Returns its squared norms, which are private."""
+    def running_sums(self) -> list[Tensor]:
+        """The clipped sums so far, one for each of `params`. They are private."""
+        return self._sums_of(self.params)
+
+    def add(self, grads: ExampleGradients, is_record: Tensor | None = None) -> Tensor:
+        """Clip one physical batch, less any padding, into the running sum. Returns its private squared norms."""
         params = self.params
         self._sensitivity = max(self._sensitivity, self.clipping.sensitivity)
-        return self.clipping.add(grads, params, self._sums_of(params))
+        return self.clipping.add(grads, params, self._sums_of(params), is_record)
 
     def discard(self) -> None:
         """Forget the running sum."""
-        self._sums = {param: total.zero_() for param, total in self._sums.items()} if self._reuse_sums else {}
+        if self._reuse_sums and self._sums:
+            zero_each(list(self._sums.values()))
+        else:
+            self._sums = {}
         self._sensitivity = 0.0
 
     def step(self, key: bytes) -> None:

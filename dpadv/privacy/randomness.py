@@ -6,12 +6,12 @@ import hashlib
 import hmac
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch import Tensor, nn
 
 from dpadv.internals import MERSENNE_WORDS, mersenne_state
 from dpadv_kernels import keystream
@@ -34,17 +34,10 @@ class Secrets:
     def seeded(self) -> bool:
         return self._root is not None
 
-    def key(self, purpose: str, *index: int) -> bytes:
+    def key(self, purpose: str, *index: int | str) -> bytes:
         if self._root is None:
             return os.urandom(KEY_BYTES)
         return _derive(self._root, purpose, *map(str, index))
-
-    def shared_key(self, purpose: str, *index: int) -> bytes:
-        """Rank 0's key, on every rank. All ranks must call this together."""
-        keys = [self.key(purpose, *index)]
-        if dist.is_available() and dist.is_initialized():
-            dist.broadcast_object_list(keys, src=0)
-        return keys[0]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A copy would repeat this one's keys and a pickle would put the seed in a file.
@@ -67,32 +60,40 @@ def secret_uniforms(key: bytes, n: int) -> np.ndarray:
     return (np.frombuffer(keystream(key, 8 * n), np.uint64) >> np.uint64(11)) * 2.0**-53
 
 
-def key_global_generators(key: bytes, device: torch.device | str = "cpu") -> None:
-    """Set the global generators of torch, numpy and Python from `key`."""
-    device = torch.device(device)
-    words = np.frombuffer(keystream(key, 4 * (MERSENNE_WORDS + 18)), np.uint32)
+def key_global_generators(key: bytes, *devices: torch.device | str) -> None:
+    """Set the global generators of torch, numpy and Python from `key`: the CPU's, and those of `devices`."""
+    words = np.frombuffer(keystream(key, 4 * (MERSENNE_WORDS + 16)), np.uint32)
     # The whole state, because torch.manual_seed keeps 32 bits on the CPU, few enough to search.
     torch.set_rng_state(mersenne_state(words[:MERSENNE_WORDS]))
-    np.random.seed(words[-18:-10])
-    random.seed(words[-10:-2].tobytes())
-    if device.type != "cpu":
-        generator = torch.Generator(device).manual_seed(int.from_bytes(words[-2:].tobytes()))
+    np.random.seed(words[-16:-8])
+    random.seed(words[-8:].tobytes())
+    for position, device in enumerate(_accelerators(devices)):
+        generator = torch.Generator(device).manual_seed(int.from_bytes(subkey(key, "device", position)[:8]))
         torch.get_device_module(device).set_rng_state(generator.get_state(), device)
 
 
 @contextmanager
-def secret_rng(key: bytes, device: torch.device | str = "cpu") -> Iterator[None]:
+def secret_rng(key: bytes, *devices: torch.device | str) -> Iterator[None]:
     """Run the block with the global generators keyed by `key`, then put them back as they were.
 
     Dropout masks and augmentations follow row position. If they were known, one added record
     would shift those of all the others, and move the sum by far more than the clipping bound.
     """
-    device = torch.device(device)
+    accelerators = _accelerators(devices)
     numpy_state, python_state = np.random.get_state(), random.getstate()
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
         try:
-            key_global_generators(key, device)
+            key_global_generators(key, *accelerators)
             yield
         finally:
             np.random.set_state(numpy_state)
             random.setstate(python_state)
+
+
+def devices_of(model: nn.Module, *tensors: Tensor) -> list[torch.device]:
+    """Every device whose generator a forward pass may draw from: a model can move its inputs, or span several."""
+    return list(dict.fromkeys(tensor.device for tensor in (*tensors, *model.parameters(), *model.buffers())))
+
+
+def _accelerators(devices: Iterable[torch.device | str]) -> list[torch.device]:
+    return [device for device in dict.fromkeys(map(torch.device, devices)) if device.type not in ("cpu", "meta")]

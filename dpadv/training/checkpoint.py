@@ -52,6 +52,7 @@ class Checkpoint:
     noise_multiplier: float | None
     steps_done: int
     tensors: dict[str, Tensor]
+    history: str = ""  # a digest of how the private steps so far were carried out
 
 
 def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,7 +1,6 @@
 """From a step's sample to this rank's physical batches, on the device."""
 
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from dpadv.data.splits import Split, to_float
 from dpadv.privacy.randomness import Secrets, secret_rng
+from dpadv.training.batch_sizes import BatchSizes
 from dpadv.training.ranks import Ranks
 
 Place = tuple[int, int, int, int]  # step, rank, position among the physical batches, and their size limit
@@ -22,22 +22,18 @@ _MAX_READERS = 8
 class Batch(NamedTuple):
     x: Tensor
     y: Tensor
+    is_record: Tensor  # False for padding
     place: Place  # no two batches of a run share one, so no two share a key
 
 
-@dataclass
+@dataclass(frozen=True)
 class Feed:
     split: Split
     secrets: Secrets
     ranks: Ranks
     device: torch.device
     memory_format: torch.memory_format
-    size: int  # of a physical batch, at most; the trainer halves it when memory runs out
-
-    def __post_init__(self) -> None:
-        # Seeded runs that batch differently draw other dropout masks and attack starts. Had they the same
-        # noise, it would cancel in their difference, so the noise key takes this in.
-        self.layout = (self.ranks.size, self.size, int(self.device.type == "cuda"))
+    sizes: BatchSizes
 
     def physical_batches(self, steps: range, sample: Callable[[int], Tensor]) -> Iterator[tuple[int, Iterator[Batch]]]:
         """Each step with this rank's share of its sample. Use up a step's batches before asking for the next."""
@@ -47,9 +43,8 @@ class Feed:
             yield step, (self._to_device(next(pixels), indices, place) for indices, place in parts)
 
     def _divide(self, step: int, sample: Tensor) -> list[tuple[Tensor, Place]]:
-        share = self.ranks.share(sample)
-        parts = share.tensor_split(math.ceil(len(share) / self.size)) if len(share) else ()
-        return [(part, (step, self.ranks.rank, position, self.size)) for position, part in enumerate(parts)]
+        parts = self.sizes.split(self.ranks.share(sample))
+        return [(part, (step, self.ranks.rank, position, self.sizes.largest)) for position, part in enumerate(parts)]
 
     def _read(self, parts: Iterable[tuple[Tensor, Place]]) -> Iterator[Tensor]:
         if self.split.in_memory:
@@ -67,8 +62,15 @@ class Feed:
         return iter(loader)
 
     def _to_device(self, pixels: Tensor, indices: Tensor, place: Place) -> Batch:
-        x = to_float(pixels.to(self.device, non_blocking=True), self.memory_format)
-        return Batch(x, self.split.labels[indices].to(self.device, non_blocking=True), place)
+        # Padding repeats the last record: a blank image could send a model down a branch that no real one takes.
+        positions = torch.arange(self.sizes.padded(len(indices)))
+        rows, is_record = positions.clamp(max=len(indices) - 1), positions < len(indices)
+        pixels, rows, labels, is_record = (
+            tensor.to(self.device, non_blocking=True)
+            for tensor in (pixels, rows, self.split.labels[indices[rows]], is_record)
+        )
+        x = to_float(pixels if len(rows) == len(pixels) else pixels.index_select(0, rows), self.memory_format)
+        return Batch(x, labels, is_record, place)
 
 
 @dataclass(frozen=True)

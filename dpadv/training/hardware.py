@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from dpadv.data import Split
+from dpadv.devices import is_out_of_memory
 from dpadv.gradients import map_examples
 from dpadv.gradients.batching import physical_batch_size
-from dpadv.models.build import BUILT_IN
-from dpadv.training.graphs import CudaGraphs
-from dpadv_kernels.backend import uses_triton
 
 _MAX_IMAGES = 8192
 
@@ -25,8 +23,7 @@ def memory_guard() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # torch reports a failed CPU allocation as a plain RuntimeError.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        if is_out_of_memory(error):
             raise BatchTooLarge from error
         raise
 
@@ -56,21 +53,12 @@ def has_native_bf16(device: torch.device) -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-@contextmanager
-def repeatable_convolutions(wanted: bool) -> Iterator[None]:
-    """Keep cuDNN to the algorithms that give the same result every time."""
-    usual = torch.backends.cudnn.deterministic
-    torch.backends.cudnn.deterministic = usual or wanted
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.deterministic = usual
-
-
-def graphs_for(model_name: str, device: torch.device) -> CudaGraphs | None:
-    """Only for the built-in models: another may branch or draw random numbers in Python, which a graph would fix."""
-    wanted = device.type == "cuda" and model_name in BUILT_IN and uses_triton(torch.empty(0, device=device))
-    return CudaGraphs(device) if wanted else None
+def trains_in_bf16(precision: str | None, device: torch.device) -> bool:
+    """As the recipe says, and otherwise on a GPU that has it."""
+    on_capable_gpu = device.type == "cuda" and has_native_bf16(device)
+    if precision == "bf16" and device.type == "cuda" and not on_capable_gpu:
+        raise ValueError(f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic: use precision fp32")
+    return precision == "bf16" if precision else on_capable_gpu
 
 
 def kept_on(split: Split, device: torch.device) -> Split:

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
+from dpadv.attacks import PGD
 from dpadv.training.recipe import Recipe
 
 
@@ -25,6 +27,10 @@ class Plan:
     @property
     def steps(self) -> int:
         return self.recipe.epochs * self.steps_per_epoch
+
+    @cached_property
+    def training_attack(self) -> PGD:
+        return self.recipe.attack_in_training().build()
 
     def learning_rate_at(self, step: int) -> float:
         """Constant, then falling in a straight line over the last `decay_share` of the run."""

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from dpadv.privacy.mechanism import sum_over_ranks, world
+from dpadv.privacy.mechanism import world
 
 T = TypeVar("T")
 
@@ -48,12 +47,3 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._control)
         return values
-
-    def sum_gradients(self, model: nn.Module) -> None:
-        """One reduction for a non-private step. The private one's is in the mechanism."""
-        if self.size > 1:
-            params = [param for param in model.parameters() if param.requires_grad]
-            gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
-            sum_over_ranks(gradients)
-            for param, gradient in zip(params, gradients, strict=True):
-                param.grad = gradient

@@ -63,12 +63,11 @@ class Attack(_Settings):
             raise ValueError(f'pixels run from 0 to 1, so a radius of {self.radius:g} erases the image: write "8/255"')
         return self
 
-    def build(self, scale: float = 1.0) -> PGD:
-        """The attack itself, with its radius and step size multiplied by `scale`."""
+    def build(self) -> PGD:
         from dpadv.attacks import PGD
 
         step_size = self.step_size or self.radius * min(1.25, 2.5 / self.steps)
-        return PGD(self.radius * scale, step_size * scale, self.steps, norm=self.norm, restarts=self.restarts)
+        return PGD(self.radius, step_size, self.steps, norm=self.norm, restarts=self.restarts)
 
 
 class TrainingAttack(_Settings):
@@ -100,6 +99,7 @@ class Recipe(_Settings):
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     decay_share: Share = 0.4
     ema_decay: Decay = 0.0
+    precision: Literal["bf16", "fp32"] | None = None
 
     epsilon: Positive = 3.0
     delta: Annotated[float, Field(gt=0, lt=1)] | None = None

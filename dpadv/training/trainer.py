@@ -1,8 +1,9 @@
 """`Trainer`: one run from a recipe and data to a released model, surviving crashes on the way."""
 
+import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ import torch
 from safetensors.torch import save
 from torch import nn
 
-from dpadv.data import NAMED_SETS, Data, load_data
+from dpadv.data import NAMED_SETS, Data, Split, load_data
+from dpadv.devices import repeatable
 from dpadv.privacy.accounting import calibrate_noise, compute_epsilon
 from dpadv.privacy.clipping import Clipping
 from dpadv.privacy.mechanism import Mechanism
@@ -19,6 +21,7 @@ from dpadv.privacy.randomized_response import randomized_response
 from dpadv.privacy.randomness import Secrets, secret_rng
 from dpadv.training.algorithm import dp_adv
 from dpadv.training.baseline import without_privacy
+from dpadv.training.batch_sizes import BatchSizes
 from dpadv.training.checkpoint import (
     Checkpoint,
     Identity,
@@ -29,16 +32,16 @@ from dpadv.training.checkpoint import (
     save_checkpoint,
 )
 from dpadv.training.evaluation import PUBLIC_KEY, Evaluator
+from dpadv.training.execution import Execution
 from dpadv.training.feed import Feed
 from dpadv.training.files import FORMAT_VERSION, RunFolder, folder_lock, write_atomically, write_json
 from dpadv.training.hardware import (
     BatchTooLarge,
-    graphs_for,
     halved,
     kept_on,
     pick_device,
     records_per_batch,
-    repeatable_convolutions,
+    trains_in_bf16,
 )
 from dpadv.training.plan import make_plan
 from dpadv.training.preparation import architecture, choose_memory_format, prepare_for_training, training_mode
@@ -91,7 +94,8 @@ class Trainer:
         self.recipe = self.plan.recipe
         self._folder = None if out is None else RunFolder(Path(out).expanduser())
         self._seed, self._resume, self._progress, self._checkpoint_seconds = seed, resume, progress, checkpoint_seconds
-        self._cuda_graphs, self._started = cuda_graphs, False
+        bf16 = trains_in_bf16(self.recipe.precision, self.device)
+        self._execution, self._started = Execution(self.device, bf16, cuda_graphs, seed is not None), False
 
         # The released weights still resemble the first ones. Were those drawn from a private run's seed,
         # anyone could test guesses of the seed against them.
@@ -101,7 +105,8 @@ class Trainer:
             prepare_for_training(self.model, self.recipe)
             blank = torch.zeros(2, *self.data.shape, device=self.device)
             self._memory_format = choose_memory_format(self.model.to(self.device), blank, len(self.data.classes))
-            suited = records_per_batch(self.model, blank, self.recipe.multiplicity)
+            with self._execution.autocast():
+                suited = records_per_batch(self.model, blank, self.recipe.multiplicity)
         self._physical_batch = physical_batch or suited
 
     def fit(self) -> Result:
@@ -110,7 +115,7 @@ class Trainer:
         self._started = True
         self._ranks = Ranks()
         self._state = TrainingState(self.model, self.plan)
-        with ExitStack() as held, repeatable_convolutions(self._seed is not None):
+        with ExitStack() as held, nullcontext() if self._seed is None else repeatable(self.device):
             self._begin(held)
             folder = self._folder
             finished = self._ranks.from_leader(
@@ -134,6 +139,7 @@ class Trainer:
             raise ValueError("the ranks differ in recipe, data, model or seed: give each the same, and all of the data")
         self._start = start = self._ranks.from_leader(lambda: self._open(identity, held))
         self._state.restore(start.tensors, start.steps_done)
+        self._execution.history = start.history
 
         # Without a seed, 256 bits from the operating system stand in for one. They are never stored,
         # so a resumed run shares no key with what went before.
@@ -180,13 +186,13 @@ class Trainer:
         data = replace(
             self.data, train=kept_on(self.data.train, self.device), test=kept_on(self.data.test, self.device)
         )
-        size = ranks.from_leader(lambda: self._physical_batch)
+        self._physical_batch = ranks.from_leader(lambda: self._physical_batch)
         train = data.train if self._noisy_labels is None else replace(data.train, labels=self._noisy_labels)
-        feed = Feed(train, self._secrets, ranks, self.device, self._memory_format, size)
-        evaluator = Evaluator(self.device, self._memory_format, size * self.recipe.multiplicity)
+        images_at_once = self._physical_batch * self.recipe.multiplicity
+        evaluator = Evaluator(self.device, self._memory_format, images_at_once, self._execution.replay)
         epsilon_after = self._epsilon_after if self.recipe.private else None
         with ProgressBar(self.plan, state.steps_done, epsilon_after, self._progress and ranks.leads) as bar:
-            self._train(feed, evaluator, data, bar)
+            self._train(train, evaluator, data, bar)
         bar.say("evaluating")
         model = state.released_model()
         figures = self._figures(
@@ -198,7 +204,7 @@ class Trainer:
             ranks.from_leader(lambda: write_json(folder.figures, figures))
         return figures
 
-    def _train(self, feed: Feed, evaluator: Evaluator, data: Data, bar: ProgressBar) -> None:
+    def _train(self, train: Split, evaluator: Evaluator, data: Data, bar: ProgressBar) -> None:
         ranks, state, folder = self._ranks, self._state, self._folder
         if folder:
             origin = {"source": data.source, "image_size": data.image_size}
@@ -206,7 +212,7 @@ class Trainer:
         saved_at = self._save()
         training_mode(self.model, self.recipe)
         with held_signals(folder is not None) as signals:
-            for _ in self._steps(feed):
+            for _ in self._steps(train):
                 state.finish_step()
                 epoch, remainder = divmod(state.steps_done, self.plan.steps_per_epoch)
                 if remainder == 0:
@@ -221,9 +227,9 @@ class Trainer:
                     signals.append(max(heard))
                     break
 
-    def _steps(self, feed: Feed) -> Iterator[int]:
+    def _steps(self, train: Split) -> Iterator[int]:
         """The steps that remain. One that runs out of memory is redone on the same sample, in smaller pieces."""
-        state, mechanism = self._state, None
+        state, execution, mechanism = self._state, self._execution, None
         if self._start.noise_multiplier is not None:
             mechanism = Mechanism(
                 state.optimizer,
@@ -233,19 +239,21 @@ class Trainer:
                 reuse_sums=True,
             )
         while steps := range(state.steps_done, self.plan.steps):
+            one_shape = self.device.type == "cuda" or execution.bf16
+            sizes = BatchSizes.for_run(self.plan, self._physical_batch, self._ranks.size, one_shape)
+            feed = Feed(train, self._secrets, self._ranks, self.device, self._memory_format, sizes)
             try:
                 if mechanism is None:
-                    yield from without_privacy(self.model, state.optimizer, feed, self.plan, self._secrets, steps)
+                    yield from without_privacy(self.model, state.optimizer, feed, self.plan, execution, steps)
                 else:
-                    graphs = graphs_for(self.recipe.model, self.device) if self._cuda_graphs else None
-                    yield from dp_adv(self.model, mechanism, feed, self.plan, self._secrets, steps, graphs)
+                    yield from dp_adv(self.model, mechanism, feed, self.plan, execution, steps)
             except BatchTooLarge:
-                feed.size = halved(feed.size)
+                self._physical_batch = halved(min(sizes.largest, self.plan.batch_size))
                 if mechanism is not None:
                     mechanism.discard()
 
     def _end_epoch(self, epoch: int, evaluator: Evaluator, data: Data) -> None:
-        if not all(param.isfinite().all() for param in self.model.parameters()):
+        if not nn.utils.get_total_norm(self.model.parameters(), math.inf).isfinite().all():
             raise ValueError(f"training diverged in epoch {epoch}, and the weights are not finite: lower learning_rate")
         if folder := self._folder:
             model = self._state.released_model()
@@ -260,7 +268,8 @@ class Trainer:
             tensors = self._state.tensors()
             if self._noisy_labels is not None:
                 tensors["labels"] = self._noisy_labels
-            checkpoint = replace(self._start, steps_done=self._state.steps_done, tensors=tensors)
+            steps_done, history = self._state.steps_done, self._execution.history
+            checkpoint = replace(self._start, steps_done=steps_done, tensors=tensors, history=history)
             self._ranks.from_leader(lambda: save_checkpoint(folder.checkpoint, checkpoint))
         return time.monotonic()
 

@@ -7,7 +7,7 @@ from dpadv.training.hardware import has_native_bf16
 from dpadv.training.plan import Plan
 
 
-def make_views(model: nn.Module, x: Tensor, y: Tensor, plan: Plan, step: int, stream: Tensor) -> Tensor:
+def make_views(model: nn.Module, x: Tensor, y: Tensor, plan: Plan, radius_share: Tensor, stream: Tensor) -> Tensor:
     """[B, V, C, H, W]. Row b depends on record b, the weights and randomness alone."""
     recipe, count = plan.recipe, plan.recipe.multiplicity
     layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
@@ -17,9 +17,10 @@ def make_views(model: nn.Module, x: Tensor, y: Tensor, plan: Plan, step: int, st
         x = augment(x, recipe.crop_padding, recipe.flip)
     x = x.contiguous(memory_format=layout)
     if recipe.adversarial:
-        attack = recipe.attack_in_training().build(plan.radius_share_at(step))
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=has_native_bf16(x.device)):
-            x = attack.perturb(model, x, y, stream)
+        # An attack needs little precision, so unless told otherwise it takes bf16 even where gradients do not.
+        bf16 = recipe.precision == "bf16" if recipe.precision else has_native_bf16(x.device)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
+            x = plan.training_attack.perturb(model, x, y, stream, radius_share, rows=len(x))
     return x.unflatten(0, (-1, count))
 
 

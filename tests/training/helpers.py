@@ -12,6 +12,7 @@ from torch import nn
 
 from dpadv.data import Data
 from dpadv.training import Recipe, Trainer, trainer
+from dpadv.training.feed import Feed
 
 torch.set_num_threads(1)
 SEED = 918273645546372819
@@ -87,6 +88,12 @@ def spy(owner, name):
 
     with mock.patch.object(owner, name, recording):
         yield calls
+
+
+def before_each_batch(action):
+    """A patch that calls `action(batch)` on each physical batch, in the middle of its step."""
+    real = Feed._to_device
+    return mock.patch.object(Feed, "_to_device", lambda *args: (batch := real(*args), action(batch))[0])
 
 
 @contextmanager

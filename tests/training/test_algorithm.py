@@ -24,6 +24,7 @@ from dpadv.training.views import make_views
 from dpadv_kernels import stream_state
 from tests.training.helpers import (
     SEED,
+    before_each_batch,
     contents,
     fit,
     flat,
@@ -45,7 +46,7 @@ def test_a_records_views_depend_on_no_other_record():
     def views(rows):
         torch.manual_seed(0)
         return make_views(
-            model, data.train.images(rows), data.train.labels[rows], plan, 0, stream_state(bytes(32), "cpu")
+            model, data.train.images(rows), data.train.labels[rows], plan, 1.0, stream_state(bytes(32), "cpu")
         )
 
     first, second = views([0, 1, 2]), views([5, 1, 9])
@@ -59,14 +60,14 @@ def test_views_are_averaged_then_clipped_once_and_divided_by_the_expected_size(c
     oracle = copy.deepcopy(model).double()
     recipe = tiny_recipe(**PLAIN_STEPS, **AUGMENTED, batch_size=18, max_grad_norm=bound, clipping=clipping)
     with noise_multiplier(0.0), spy(algorithm, "make_views") as calls:
-        fit(recipe, model=model, seed=SEED, physical_batch=5)
+        fit(recipe, model=model, seed=SEED, physical_batch=5, cuda_graphs=False)
 
     gradients = []
     for (_, _, labels, *_), batch in calls:
         for views, label in zip(batch, labels, strict=True):
             loss = F.cross_entropy(oracle(views.double()), label.expand(3))
             gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(loss, oracle.parameters())]))
-    gradients = torch.stack(gradients)
+    gradients = torch.stack(gradients[:13])  # the rest is padding
     norms = gradients.norm(dim=1, keepdim=True)
     assert len(gradients) == 13 and (norms > bound).any() and (norms < bound).any()
     factors = (bound / norms).clamp(max=1) if clipping == "flat" else bound / (norms + 0.01)
@@ -94,11 +95,16 @@ def test_a_record_with_no_finite_gradient_adds_nothing():
 
 def test_batches_are_poisson_and_an_empty_one_is_a_noised_counted_step():
     recipe = tiny_recipe(strategy="dp", batch_size=1, epochs=12)
-    with spy(algorithm, "poisson_sample") as samples, spy(Mechanism, "step") as steps, spy(Mechanism, "add") as adds:
+    batches = []
+    with (
+        spy(algorithm, "poisson_sample") as samples,
+        spy(Mechanism, "step") as steps,
+        before_each_batch(batches.append),
+    ):
         figures = fit(recipe, seed=SEED).figures
     sizes = np.array([len(sample) for _, sample in samples])
     assert abs(sizes.mean() - 1) < 0.2 and abs(sizes.var() - 23 / 24) < 0.3 and (sizes == 0).sum() > 70
-    assert sum(len(norms.flatten()) for _, norms in adds) == sizes.sum()
+    assert sum(batch.is_record.sum() for batch in batches) == sizes.sum()
     assert len(steps) == len(sizes) == figures["steps"] == 288 and {args[2] for args, _ in samples} == {1 / 24}
     used = steps[0][0][0].noise_multiplier
     spent = compute_epsilon(noise_multiplier=used, sample_rate=1 / 24, steps=288, delta=1e-5)
@@ -111,13 +117,13 @@ def wide_model():
         return nn.Sequential(nn.Flatten(), nn.Linear(108, 100), nn.Linear(100, 3))
 
 
-def noise_of(data=None, model=None, sigma=1e3, seed=None, physical_batch=None, **changes):
+def noise_of(data=None, model=None, sigma=1e3, seed=None, physical_batch=None, cuda_graphs=True, **changes):
     """The noise of a one-step run in units of σC. At this σ it drowns the gradient."""
     model = model or wide_model()
     start = flat(model)
     recipe = tiny_recipe(**PLAIN_STEPS, batch_size=18, max_grad_norm=1e-3).replace(**changes)
     with noise_multiplier(sigma):
-        fit(recipe, data, model=model, seed=seed, physical_batch=physical_batch)
+        fit(recipe, data, model=model, seed=seed, physical_batch=physical_batch, cuda_graphs=cuda_graphs)
     return (start - flat(model)) * 18 / (sigma * 1e-3)
 
 
@@ -185,6 +191,8 @@ def test_seeded_runs_that_differ_share_no_noise():
         {"model": other_layers},
         {"attack": {"steps": 2}},
         {"physical_batch": 4},
+        {"precision": "bf16"},
+        {"cuda_graphs": False},
     ):
         assert abs(F.cosine_similarity(usual, noise_of(**{"seed": SEED, **change}), 0)) < 0.05, change
 

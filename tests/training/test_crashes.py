@@ -23,6 +23,7 @@ from dpadv.training.checkpoint import load_checkpoint
 from tests.training.helpers import (
     CHILDREN,
     SEED,
+    before_each_batch,
     contents,
     crash_after,
     fit,
@@ -81,14 +82,7 @@ def test_a_run_killed_at_many_random_moments_ends_as_an_unbroken_one(tmp_path, n
 
 
 def train_until_signalled(folder, numbers):
-    real = algorithm.make_views
-
-    def make_views(model, x, y, plan, step, key):
-        for number in numbers if step == 3 else ():
-            signal.raise_signal(number)
-        return real(model, x, y, plan, step, key)
-
-    algorithm.make_views = make_views
+    before_each_batch(lambda batch: [signal.raise_signal(each) for each in numbers if batch.place[0] == 3]).start()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         fit(out=folder, seed=SEED, checkpoint_seconds=1e9)
@@ -144,8 +138,8 @@ def test_labels_are_randomized_once_even_across_a_resume(tmp_path):
     data, recipe = tiny_data(), tiny_recipe(strategy="none", label_epsilon=0.1, epochs=3)
     with spy(baseline, "make_views") as calls:
         with crash_after(4):
-            fit(recipe, data, out=tmp_path, checkpoint_seconds=0)
-        fit(recipe, data, out=tmp_path, resume=True)
+            fit(recipe, data, out=tmp_path, checkpoint_seconds=0, cuda_graphs=False)
+        fit(recipe, data, out=tmp_path, resume=True, cuda_graphs=False)
     seen = {(x.numpy().tobytes(), int(y)) for args, _ in calls for x, y in zip(args[1], args[2], strict=True)}
     true = {
         (x.numpy().tobytes(), int(y)) for x, y in zip(data.train.images(slice(None)), data.train.labels, strict=True)

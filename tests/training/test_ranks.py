@@ -12,6 +12,7 @@ from dpadv.training import algorithm
 from dpadv.training.checkpoint import load_checkpoint
 from tests.training.helpers import (
     SEED,
+    before_each_batch,
     crash_after,
     fit,
     flat,
@@ -91,14 +92,7 @@ def test_ranks_share_the_weights_and_the_sample_but_no_mask(on_two_ranks):
 
 
 def stop_one_rank(folder):
-    real = algorithm.make_views
-
-    def make_views(model, x, y, plan, step, key):
-        if step == 2 and dist.get_rank() == 1:
-            signal.raise_signal(signal.SIGINT)
-        return real(model, x, y, plan, step, key)
-
-    algorithm.make_views = make_views
+    before_each_batch(lambda batch: batch.place[:2] == (2, 1) and signal.raise_signal(signal.SIGINT)).start()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         noiseless("dp", out=folder)

@@ -85,7 +85,7 @@ def test_another_model_comes_without_the_recipes_pixel_threshold(tmp_path):
 def test_the_training_attack_changes_only_what_it_names():
     recipe = Recipe(attack=PGD(radius=0.2, step_size=0.01, steps=30, restarts=3))
     assert recipe.attack.build() == PGD(0.2, 0.01, 30, restarts=3)
-    assert recipe.attack_in_training().build(0.5) == PGD(0.1, 0.005, 30)
+    assert recipe.attack_in_training().build() == PGD(0.2, 0.01, 30)
     assert recipe.replace(training_attack={"steps": 5}).attack_in_training().build() == PGD(0.2, 0.1, 5)
     with pytest.raises(ValueError, match="a recipe takes PGD"):
         Recipe(attack=FGSM(0.1))

@@ -13,10 +13,12 @@ from torch.utils.data import Dataset, TensorDataset
 from dpadv import load_model, robust_accuracy
 from dpadv.data import load_data
 from dpadv.models import BUILT_IN
-from dpadv.training import STRATEGIES, Recipe, Trainer, algorithm, baseline, evaluation, open_run, trainer
+from dpadv.privacy.mechanism import Mechanism
+from dpadv.training import STRATEGIES, Recipe, Trainer, algorithm, evaluation, open_run, trainer
 from dpadv.training.feed import Feed
 from tests.training.helpers import (
     SEED,
+    before_each_batch,
     fit,
     flat,
     noise_multiplier,
@@ -123,38 +125,57 @@ def test_reading_runs_ahead_into_the_next_step():
     assert ahead[0] > 1
 
 
-def out_of_memory_above(limit, module, error):
+def out_of_memory_above(limit, error):
     """Fail in the middle of the second step, once part of its gradient has been summed."""
-    real, seen = module.make_views, []
 
-    def make_views(model, x, y, plan, step, key):
-        seen.append(step)
-        if seen.count(1) > 1 and len(x) > limit:
+    def fail(batch):
+        step, _, position, size = batch.place
+        if step == 1 and position > 0 and size > limit:
             raise error
-        return real(model, x, y, plan, step, key)
 
-    return make_views
+    return before_each_batch(fail)
 
 
-@pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError(), MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
-)
-@pytest.mark.parametrize(("strategy", "module"), [("dp", algorithm), ("none", baseline)])
-def test_a_step_that_runs_out_of_memory_is_redone_on_the_same_sample(monkeypatch, strategy, module, error):
+OUT_OF_MEMORY = [
+    torch.OutOfMemoryError(),
+    MemoryError(),
+    RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    RuntimeError("CUDA error: out of memory"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    RuntimeError("GET was unable to find an engine to execute this computation"),
+    RuntimeError("Triton Error [CUDA]: out of memory"),
+]
+
+
+@pytest.mark.parametrize("error", OUT_OF_MEMORY)
+@pytest.mark.parametrize("strategy", ["dp", "none"])
+def test_a_step_that_runs_out_of_memory_is_redone_on_the_same_sample(strategy, error):
     recipe = tiny_recipe(strategy=strategy, batch_size=20, epochs=3)
-    unbroken = fit(recipe, model=steady_model(), seed=SEED, physical_batch=8).model
-    monkeypatch.setattr(module, "make_views", out_of_memory_above(2, module, error))
-    with spy(trainer, "halved") as halvings:
-        redone = fit(recipe, model=steady_model(), seed=SEED, physical_batch=8).model
+    with noise_multiplier(0.0):
+        unbroken = fit(recipe, model=steady_model(), seed=SEED, physical_batch=8).model
+        with out_of_memory_above(2, error), spy(trainer, "halved") as halvings:
+            redone = fit(recipe, model=steady_model(), seed=SEED, physical_batch=8).model
     assert [size for _, size in halvings] == [4, 2]
     torch.testing.assert_close(flat(redone), flat(unbroken))
 
 
-def test_an_unseeded_redo_keeps_its_sample_too(monkeypatch):
-    monkeypatch.setattr(algorithm, "make_views", out_of_memory_above(4, algorithm, MemoryError()))
-    with spy(algorithm, "poisson_sample") as samples:
+def test_an_unseeded_redo_keeps_its_sample_too():
+    with out_of_memory_above(4, MemoryError()), spy(algorithm, "poisson_sample") as samples:
         fit(tiny_recipe(batch_size=80), tiny_data(100), physical_batch=8)
     assert len(samples) == 3 and torch.equal(samples[1][1], samples[2][1])
+
+
+def test_seeded_runs_share_no_noise_once_one_has_halved_its_batches():
+    def noise_keys(physical_batch):
+        with spy(Mechanism, "step") as steps:
+            fit(tiny_recipe(batch_size=20, epochs=3), seed=SEED, physical_batch=physical_batch)
+        return [args[1] for args, _ in steps]
+
+    whole, small = noise_keys(8), noise_keys(4)
+    with out_of_memory_above(4, MemoryError()):
+        halved = noise_keys(8)
+    assert halved[0] == whole[0] and not set(halved[1:]) & {*whole, *small}
 
 
 def test_torch_reports_a_failed_cpu_allocation_as_expected(monkeypatch):
@@ -164,14 +185,14 @@ def test_torch_reports_a_failed_cpu_allocation_as_expected(monkeypatch):
 
 
 def test_evaluation_shrinks_its_batches_too(monkeypatch):
-    expected, real = fit(seed=SEED).figures["test_accuracy"], evaluation.survives
+    expected, real = fit(seed=SEED).figures["test_accuracy"], evaluation.to_float
 
-    def survives(model, x, *args, **kwargs):
-        if len(x) > 2:
+    def to_float(pixels, memory_format):
+        if len(pixels) > 2:
             raise torch.OutOfMemoryError
-        return real(model, x, *args, **kwargs)
+        return real(pixels, memory_format)
 
-    monkeypatch.setattr(evaluation, "survives", survives)
+    monkeypatch.setattr(evaluation, "to_float", to_float)
     assert fit(seed=SEED).figures["test_accuracy"] == expected
 
 
