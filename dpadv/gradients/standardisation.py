@@ -74,7 +74,7 @@ class Traced:
             scale = self.formula(q.requires_grad_())
             (slope,) = torch.autograd.grad(scale, q, q.detach()) if scale.requires_grad else (torch.zeros_like(q),)
         # A standard deviation has no slope at 0, where autograd too takes 0.
-        return Jacobian(directions, scale.detach(), torch.where(q == 0, 0, 2 * slope))
+        return Jacobian(directions, scale.detach().contiguous(), torch.where(q == 0, 0, 2 * slope))
 
 
 class Tracer:

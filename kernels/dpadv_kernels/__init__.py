@@ -6,6 +6,7 @@ from dpadv_kernels.clip import clip_factors
 from dpadv_kernels.dense import dense_sq_norms, dense_weighted_sum
 from dpadv_kernels.direct import direct_sq_norms, outer_products
 from dpadv_kernels.gram import gram_sq_norms
+from dpadv_kernels.group_norm import WIDEST_GROUP, group_norm_backward, group_norm_forward
 from dpadv_kernels.matmul import linear
 from dpadv_kernels.noise import add_noise, normal
 from dpadv_kernels.outer_sum import outer_weighted_sum
@@ -22,6 +23,7 @@ from dpadv_kernels.step import SGD, Adam, noisy_step
 
 __all__ = [
     "SGD",
+    "WIDEST_GROUP",
     "Adam",
     "Jacobian",
     "Window",
@@ -33,6 +35,8 @@ __all__ = [
     "dense_weighted_sum",
     "direct_sq_norms",
     "gram_sq_norms",
+    "group_norm_backward",
+    "group_norm_forward",
     "keystream",
     "linear",
     "noisy_step",

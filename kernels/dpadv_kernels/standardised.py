@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dpadv_kernels.allowance import kappa, slack, underflow_floor
+from dpadv_kernels.backend import uses_triton
 from dpadv_kernels.pairs import Pair, Window, make_pair, matrix_chunks
 from dpadv_kernels.precision import full_precision, product_in_runs, result_dtype, sum_of_squares
 
@@ -25,14 +26,19 @@ class Jacobian:
     The norms bound this very map, whatever it holds: e need not have length 1 or mean 0.
     """
 
-    directions: Tensor  # e, [P, D], contiguous, as `centred_filters` orders it
+    directions: Tensor  # e, [P, D], as `centred_filters` orders it
     scale: Tensor  # α, [P]
     radial: Tensor  # ρ, [P]
 
 
 def centred_filters(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return each filter less its mean as a unit vector or zeros, [P, D], and its squared length, [P]."""
-    rows = _filter_rows(weight.detach()[None])[0].to(result_dtype(weight))
+    rows = _filter_rows(weight.detach()[None])[0]
+    if rows.numel() and uses_triton(rows):
+        from dpadv_kernels import standardised_triton
+
+        return standardised_triton.centred_filters(rows)
+    rows = rows.to(result_dtype(rows))
     centred = (rows - rows.mean(1, keepdim=True)).contiguous()
     centred -= centred.mean(1, keepdim=True)  # a large mean leaves its rounding error behind
     sq_lengths = sum_of_squares(centred, centred.dtype)
@@ -47,12 +53,16 @@ def add_pulled_back(grads: Tensor, jacobian: Jacobian, out: Tensor, finite: bool
     _check(grads.shape[1:], jacobian)
     if out.shape != grads.shape:
         raise ValueError(f"Gradients {list(grads.shape)} cannot be added to {list(out.shape)}.")
-    rows = _filter_rows(grads).to(result_dtype(grads, jacobian.directions))
+    rows, target = _filter_rows(grads.detach()), out.movedim(2, -1)
+    if rows.numel() and uses_triton(rows, out, jacobian.directions):
+        from dpadv_kernels import standardised_triton
+
+        return standardised_triton.add_pulled_back(rows, jacobian, target, finite)
+    rows = rows.to(result_dtype(rows, jacobian.directions))
     pulled = rows * jacobian.directions
     along = pulled.sum(2, keepdim=True).mul_(jacobian.radial[:, None])
     torch.sub(rows, rows.mean(2, keepdim=True), out=pulled)
     pulled.mul_(jacobian.scale[:, None]).addcmul_(along, jacobian.directions)
-    target = out.movedim(2, -1)
     target += (pulled.nan_to_num_() if finite else pulled).view(target.shape)
 
 
@@ -63,24 +73,38 @@ def standardised_dense_sq_norms(grads: Tensor, jacobian: Jacobian) -> Tensor:
     dtype = result_dtype(rows, jacobian.directions)
     if not rows.numel():
         return rows.new_zeros(len(rows), dtype=dtype)
+    if uses_triton(rows, jacobian.directions):
+        from dpadv_kernels import standardised_triton
+
+        return standardised_triton.bound(
+            standardised_triton.dense_moments(rows, jacobian.directions), jacobian, None, 1.0
+        )
     size = max(1, _CHUNK_ENTRIES // rows[0].numel()) if rows.device.type == "cpu" else len(rows)
     moments = [_moments(chunk.to(dtype), jacobian.directions) for chunk in rows.split(size)]
     return _bound(torch.cat(moments), jacobian, None)
 
 
-def standardised_sq_norms(a: Tensor, g: Tensor, jacobian: Jacobian, window: Window | None = None) -> Tensor:
+def standardised_sq_norms(
+    a: Tensor, g: Tensor, jacobian: Jacobian, window: Window | None = None, *, tf32: bool = False
+) -> Tensor:
     """Return [B]: the same bound for a pair's gradients, which are never stored."""
     pair = make_pair(a, g, window)
     _check(pair.weight_shape, jacobian)
     dtype = result_dtype(a, g, jacobian.directions)
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=dtype)
+    rounding = _sq_masses(pair, dtype, kappa(dtype))
+    if uses_triton(a, g, jacobian.directions):
+        from dpadv_kernels import standardised_triton
+
+        parts = standardised_triton.pair_moments(pair, jacobian.directions, tf32)
+        return standardised_triton.bound(parts, jacobian, rounding, slack(pair.rows, dtype))
     moments = []
     with full_precision(a.device):
         for _, inputs, grads in matrix_chunks(pair, dtype, scratch=pair.outputs * pair.inputs):
             products = product_in_runs(grads.mT, inputs).view(-1, *jacobian.directions.shape)
             moments.append(_moments(products, jacobian.directions, overwrite=True))
-    return _bound(torch.cat(moments), jacobian, _sq_masses(pair, dtype)).mul_(slack(pair.rows, dtype))
+    return _bound(torch.cat(moments), jacobian, rounding).mul_(slack(pair.rows, dtype))
 
 
 def cancellation(dtype: torch.dtype) -> float:
@@ -92,10 +116,11 @@ _CHUNK_ENTRIES = 1 << 17  # read three times, so it should stay in a CPU's cache
 
 
 def _check(weight_shape: tuple[int, ...], jacobian: Jacobian) -> None:
-    shapes = [list(x.shape) for x in (jacobian.directions, jacobian.scale, jacobian.radial)]
-    filters = weight_shape[0]
-    if shapes != [[filters, math.prod(weight_shape[1:])], [filters], [filters]]:
-        raise ValueError(f"A Jacobian of shapes {shapes} does not fit a weight of shape {list(weight_shape)}.")
+    """The kernels trust these shapes, and would read out of bounds."""
+    parts, filters = (jacobian.directions, jacobian.scale, jacobian.radial), weight_shape[0]
+    shapes, expected = [list(x.shape) for x in parts], [[filters, math.prod(weight_shape[1:])], [filters], [filters]]
+    if shapes != expected or not all(x.is_contiguous() and x.device == parts[0].device for x in parts):
+        raise ValueError(f"Got a Jacobian of shapes {shapes}; expected {expected}, contiguous and on one device.")
 
 
 def _filter_rows(weights: Tensor) -> Tensor:
@@ -109,18 +134,20 @@ def _moments(rows: Tensor, directions: Tensor, overwrite: bool = False) -> Tenso
     return torch.stack([squares, sums, (rows.mul_(directions) if overwrite else rows * directions).sum(2)], 1)
 
 
-def _sq_masses(pair: Pair, dtype: torch.dtype) -> Tensor:
-    """Return [B, P]: at least (Σₜ ‖aₜ‖ |gₜₚ|)², the squared norm of a filter's gradient if no terms cancelled."""
+def _sq_masses(pair: Pair, dtype: torch.dtype, weight: float) -> Tensor:
+    """Return [B, P]: at least `weight` × (Σₜ ‖aₜ‖ |gₜₚ|)², a filter's gradient's squared norm if nothing cancelled."""
     a = pair.a.unflatten(2, (pair.groups, -1))
     a = torch.linalg.vector_norm(a, dim=(1, *range(3, a.ndim)), dtype=dtype).square_()  # [B, groups]
     g = torch.linalg.vector_norm(pair.g, dim=(1, *range(3, pair.g.ndim)), dtype=dtype).square_()  # [B, P]
     taps = pair.inputs // pair.weight_shape[1]  # no pixel lies in more patches than this
-    a.mul_(taps).add_(underflow_floor(pair.rows * pair.inputs, dtype))
+    # The 2% is for the rounding of these norms, and of the operands to TF32.
+    a.add_(underflow_floor(pair.a[0].numel(), dtype)).mul_(1.02 * taps * weight)
     g.add_(underflow_floor(pair.rows, dtype))
-    return (g.unflatten(1, (pair.groups, -1)) * a[:, :, None]).flatten(1)
+    return (g.unflatten(1, (pair.groups, -1)) * a[:, :, None]).flatten(1).contiguous()
 
 
-def _bound(moments: Tensor, jacobian: Jacobian, sq_masses: Tensor | None) -> Tensor:
+def _bound(moments: Tensor, jacobian: Jacobian, rounding: Tensor | None) -> Tensor:
+    """Return [B] from moments [B, 3, P]. `rounding`, [B, P], is a further allowance before the Jacobian's gain."""
     dtype, width = moments.dtype, jacobian.directions.shape[1]
     squares, sums, along = moments.unbind(1)
     squares = squares + underflow_floor(width, dtype)
@@ -133,6 +160,6 @@ def _bound(moments: Tensor, jacobian: Jacobian, sq_masses: Tensor | None) -> Ten
     stretch = radial * sq_length
     gain = torch.stack([scale, stretch, scale + stretch]).abs_().amax(0)
     allowance = squares * cancellation(dtype)
-    if sq_masses is not None:
-        allowance.add_(sq_masses, alpha=kappa(dtype))
+    if rounding is not None:
+        allowance += rounding
     return sq_norms.addcmul_(gain * allowance, gain).sum(1)
