@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -16,11 +15,7 @@ import torch
 from torch import Tensor
 
 import dpadv_kernels as kernels
-
-# Multiply-adds that take as long as moving one float to memory and back for its norm and its sum.
-_MEMORY_COST = 60
-# How many times the size of its pair a materialised gradient may be.
-_DENSE_GROWTH = 4
+from dpadv.gradients.costs import Route, cheapest_route
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -48,31 +43,20 @@ class Outer:
     a: Tensor  # [B, T, D], or [B, V, C_in, *size]
     g: Tensor  # [B, T, P], or [B, V, C_out, *size]
     window: kernels.Window | None = None
+    tf32: bool = False  # whether the kernels round fp32 operands to TF32, alike for the norm and the sum
 
-    def cheapest_route(self, gram_allowed: bool = True) -> str:
-        """'gram', 'direct' or 'dense', by multiply-adds and memory for one example."""
-        a, g, window = self.a.shape, self.g.shape, self.window
-        groups = window.groups if window else 1
-        positions = g[1] * math.prod(g[3:])
-        inputs = a[2] * (math.prod(window.kernel_size) if window else 1)
-        size = inputs * g[2] // groups
-        gram = positions * (positions + (_MEMORY_COST if window else _MEMORY_COST // 4)) * (inputs + g[2])
-        direct = positions * size
-        gram = gram if gram_allowed else direct
-        fits = size <= _DENSE_GROWTH * (math.prod(a[1:]) + math.prod(g[1:]))
-        if fits and positions > 1 and _MEMORY_COST * size < gram:
-            return "dense"
-        return "gram" if gram <= direct or positions == 1 else "direct"
+    def cheapest_route(self, gram_allowed: bool = True) -> Route:
+        return cheapest_route(self.a, self.g, self.window, self.tf32, gram_allowed)
 
     def sq_norms(self) -> Tensor:
         norms = kernels.gram_sq_norms if self.cheapest_route() == "gram" else kernels.direct_sq_norms
-        return norms(self.a, self.g, self.window)
+        return norms(self.a, self.g, self.window, tf32=self.tf32)
 
     def add_weighted(self, factors: Tensor, out: Tensor) -> None:
-        kernels.outer_weighted_sum(self.a, self.g, factors, out, self.window)
+        kernels.outer_weighted_sum(self.a, self.g, factors, out, self.window, tf32=self.tf32)
 
     def dense(self) -> Tensor:
-        return kernels.outer_products(self.a, self.g, self.window)
+        return kernels.outer_products(self.a, self.g, self.window, tf32=self.tf32)
 
 
 @dataclass(frozen=True)
@@ -170,7 +154,7 @@ class Standardised:
     def sq_norms(self) -> Tensor:
         if isinstance(inner := self.inner, Dense):
             return kernels.standardised_dense_sq_norms(inner.grads, self.jacobian)
-        return kernels.standardised_sq_norms(inner.a, inner.g, self.jacobian, inner.window)
+        return kernels.standardised_sq_norms(inner.a, inner.g, self.jacobian, inner.window, tf32=inner.tf32)
 
     def add_weighted(self, factors: Tensor, out: Tensor) -> None:
         total = out.new_zeros(out.movedim(1, -1).shape).movedim(-1, 1)  # laid out as the products are
@@ -203,7 +187,8 @@ def combine(uses: list[Form], gram_allowed: bool = True) -> Form:
         if not rows:
             return settled(_join_outers(outers), gram_allowed)
         table = Rows(_join([r.ids for r in rows]), _join([r.g for r in rows]), rows[0].num_rows).merged()
-        return Tied(table, _join_outers(outers)) if outers else table
+        # The cross term reads the operands as they are, so the other terms must not round them.
+        return Tied(table, replace(_join_outers(outers), tf32=False)) if outers else table
     if len(uses) == 1:
         return uses[0]
     alike = [use for use in uses if isinstance(use, Standardised)]
@@ -217,7 +202,8 @@ def _join(tensors: list[Tensor]) -> Tensor:
 
 
 def _join_outers(uses: list[Outer]) -> Outer:
-    return Outer(_join([use.a for use in uses]), _join([use.g for use in uses]), uses[0].window)
+    a, g = _join([use.a for use in uses]), _join([use.g for use in uses])
+    return Outer(a, g, uses[0].window, all(use.tf32 for use in uses))
 
 
 def _join_blocks(uses: list[Blocks]) -> Blocks | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -142,7 +143,7 @@ def _through_view(view: Tensor, form: Form) -> tuple[Tensor, Form] | None:
     if param.dim() != 2 or view.dim() != 2:
         return None
     if view.shape == param.shape[::-1] and view.stride() == param.stride()[::-1]:
-        return param, Outer(form.g, form.a) if isinstance(form, Outer) else Dense(form.dense().mT)
+        return param, replace(form, a=form.g, g=form.a) if isinstance(form, Outer) else Dense(form.dense().mT)
     first, within_row = divmod(offset, param.shape[1])
     if view.stride() == param.stride() and view.shape[1] == param.shape[1] and not within_row:
         return param, form if len(view) == len(param) else Blocks(
