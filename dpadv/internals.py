@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,14 @@ class outside_vmap:
 
     def __exit__(self, *exception: object) -> None:
         _functorch.push_dynamic_layer_stack(self._layer)
+
+
+def without_dispatch(func: Any) -> Any:
+    """A copy of one of torch's Python functions that runs its body even while a function mode is active."""
+    scope = func.__globals__ | {"has_torch_function": lambda tensors: False}
+    copy = FunctionType(func.__code__, scope, func.__name__, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
 
 
 def saved_tensor_hooks() -> Any:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dpadv.gradients import map_examples, plain_calls
+from dpadv.gradients import channels_last_ops, map_examples, plain_calls
+from dpadv.gradients.channels_last import safe_pooling
 from dpadv.internals import has_forward_hooks
 
 # Stock layers that, in eval mode, work on each row alone however they are configured.
@@ -30,7 +31,8 @@ class Victim:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.rowwise:
-            return _logits(self.model(x))
+            with channels_last_ops(x):
+                return _logits(self.model(x))
         (logits,), _ = map_examples(self.model, lambda one: _logits(self.model(one)), [x.unsqueeze(1)], None)
         return logits[:, 0] if logits.dim() > 2 else logits  # a model may squeeze its batch of one
 
@@ -46,11 +48,17 @@ def as_victim(model: nn.Module) -> Iterator[Victim]:
     try:
         model.eval()
         rowwise = _is_rowwise(model)
-        with plain_calls(), grey_filters_channels_last(model) if rowwise else nullcontext():
+        with plain_calls(), grey_filters_channels_last(model) if rowwise else _safe_if_relaid(model):
             yield Victim(model, rowwise)
     finally:
         for layer, training in modes:
             layer.training = training
+
+
+def _safe_if_relaid(model: nn.Module) -> AbstractContextManager[Any]:
+    """For the backward pass of a model whose weights the trainer made channels-last, if it uses checkpoints."""
+    relaid = (p for p in model.parameters() if p.dim() == 4 and (p.stride(1), p.stride(3)) == (1, p.shape[1]))
+    return next((safe_pooling(param.device) for param in relaid), nullcontext())
 
 
 @contextmanager

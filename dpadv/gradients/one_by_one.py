@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dpadv.gradients.channels_last import safe_pooling
 from dpadv.gradients.forms import Dense
 from dpadv.gradients.guards import Snapshot, cancels_class_weights, mean_over_targets, plain_calls, refuse_statistics
 from dpadv.gradients.outputs import Outputs, join_outputs, split_output
@@ -33,7 +34,7 @@ def one_by_one(model: nn.Module, function: Callable[..., Any], columns: Sequence
             leaves = [example[i].detach().requires_grad_() for i in moving]
             for i, leaf in zip(moving, leaves, strict=True):
                 example[i] = leaf.clone()  # the model may write to its input
-            with _NoStatistics():
+            with _NoStatistics(), safe_pooling(columns[0].device):
                 results.append(split_output(function(*example)))
             examples.append((leaves, results[-1][0]))
             snapshot.forget_attributes()
@@ -52,7 +53,7 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, part: Pass, examples: list[Any], stacked: list[Tensor], *inputs: Tensor) -> Any:
-        ctx.part, ctx.examples = part, examples
+        ctx.part, ctx.examples, ctx.device = part, examples, stacked[0].device
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in stacked)
 
@@ -70,7 +71,7 @@ class _Replay(torch.autograd.Function):
                 pairs = zip(outputs, grads, strict=True)
                 roots = [(out, grad[row]) for out, grad in pairs if grad is not None and out.requires_grad]
                 # Through .grad, because reentrant checkpointing allows nothing else.
-                with plain_calls(), torch.autograd.set_multithreading_enabled(False):
+                with plain_calls(), torch.autograd.set_multithreading_enabled(False), safe_pooling(ctx.device):
                     torch.autograd.backward([out for out, _ in roots], [grad for _, grad in roots], retain_graph=True)
                 input_grads.append([torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves])
                 for param in call.params:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import types
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpadv.gradients.channels_last import AVERAGE_POOLS, average_pool
 from dpadv.gradients.forms import widened
 from dpadv.gradients.guards import Snapshot
 from dpadv.gradients.mode import Diverged, ExampleMode, rule
-from dpadv.internals import is_batched, outside_vmap
+from dpadv.internals import is_batched, outside_vmap, without_dispatch
 
 
 @rule(F.scaled_dot_product_attention)
@@ -41,24 +42,18 @@ def _attention(
     return mode.batched(out)
 
 
-@rule(F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d)
+@rule(F.max_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d, *AVERAGE_POOLS)
 def _pool(mode: ExampleMode, func: Any, input: Tensor, *args: Any, **options: Any) -> Any:
     """Folded, because vmap's own rules lose channels_last or loop over the examples."""
-    if not is_batched(input) or input.dim() != 4:
+    if not is_batched(input) or input.dim() != (3 if func is F.avg_pool1d else 4):
         return NotImplemented
-    rows = mode.rows(input)
+    rows, pool = mode.rows(input), functools.partial(average_pool, func) if func in AVERAGE_POOLS else func
     with outside_vmap():
-        out = func(rows.flatten(0, 1), *args, **options).unflatten(0, rows.shape[:2])
+        out = pool(rows.flatten(0, 1), *args, **options).unflatten(0, rows.shape[:2])
     return mode.batched(out)
 
 
-def _without_dispatch(func: Any) -> Any:
-    """A copy of a torch.nn.functional function that runs its body even while a mode is active."""
-    scope = func.__globals__ | {"has_torch_function": lambda tensors: False}
-    return types.FunctionType(func.__code__, scope, func.__name__, func.__defaults__, func.__closure__)
-
-
-_multi_head_attention_body = _without_dispatch(F.multi_head_attention_forward)
+_multi_head_attention_body = without_dispatch(F.multi_head_attention_forward)
 
 
 @rule(F.multi_head_attention_forward)

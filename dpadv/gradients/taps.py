@@ -16,10 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpadv.gradients.channels_last import group_norm, suits_group_norm
 from dpadv.gradients.forms import Dense, Form, Outer, Rows, widened
 from dpadv.gradients.mode import ExampleMode, rule
 from dpadv.internals import is_batched, outside_vmap
 from dpadv_kernels import Window, linear
+from dpadv_kernels.backend import uses_triton
 
 Uses = Iterator[tuple[Tensor, Form]]
 Op = Callable[..., Tensor]
@@ -35,6 +37,11 @@ def _autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x
 
 
+def _allows_tf32(x: Tensor, switch: Any) -> bool:
+    """Whether torch's own op may round to TF32. Read in the forward pass, so a step's norm and sum cannot differ."""
+    return x.is_cuda and switch.fp32_precision == "tf32"
+
+
 def _sum(tensor: Tensor, dims: int | tuple[int, ...]) -> Tensor:
     return tensor.sum(dims, dtype=torch.promote_types(tensor.dtype, torch.float32))
 
@@ -48,13 +55,14 @@ def tapped_linear(mode: ExampleMode, x: Tensor, weight: Tensor, bias: Tensor | N
     """`F.linear` on ordinary rows, [B, ..., D]. Call it outside the vmap."""
     size, wants_weight, wants_bias = mode.size, mode.tracks(weight), mode.tracks(bias)
     a = _autocast(x).reshape(-1, x.shape[-1])
+    tf32 = _allows_tf32(x, torch.backends.cuda.matmul)
     out = linear(a, mode.constant(weight), mode.constant(bias))
     mode.bytes_per_example += out.nbytes // (2 * size)  # half, because a matrix product gains from more rows
 
     def record(grad: Tensor, *saved: Tensor) -> Uses:
         g = grad.reshape(size, -1, grad.shape[-1])
         if wants_weight:
-            yield weight, Outer(saved[0].reshape(size, g.shape[1], -1), g)
+            yield weight, Outer(saved[0].reshape(size, g.shape[1], -1), g, tf32=tf32)
         if wants_bias and bias is not None:
             yield bias, Dense(g[:, 0] if g.shape[1] == 1 else _sum(g, 1))
 
@@ -151,11 +159,12 @@ def _convolve(
 ) -> Tensor:
     size, wants_weight, wants_bias = mode.size, mode.tracks(weight), mode.tracks(bias)
     transposed, image_dims = func in _TRANSPOSED_CONVS, weight.dim() - 1
+    tf32 = _allows_tf32(input, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
 
     def record(grad: Tensor, *saved: Tensor) -> Uses:
         if wants_weight:
             a, g = saved[0].unflatten(0, (size, -1)), grad.unflatten(0, (size, -1))
-            yield weight, Outer(g, a, window) if transposed else Outer(a, g, window)
+            yield weight, Outer(g, a, window, tf32) if transposed else Outer(a, g, window, tf32)
         if wants_bias and bias is not None:
             yield bias, Dense(_by_channel(grad, size))
 
@@ -209,7 +218,29 @@ def _checked_only(mode: ExampleMode, func: Op, /, *args: Any, **kwargs: Any) -> 
     return NotImplemented
 
 
-@rule(F.group_norm, F.instance_norm, F.batch_norm)
+@rule(F.group_norm)
+def _group_norm(mode: ExampleMode, func: Op, input: Tensor, groups: int, **options: Any) -> Any:
+    """By the channels-last kernel where it applies, whose backward pass gives each image's gradients as it goes."""
+    size, weight, bias = mode.size, options["weight"], options["bias"]
+    if not (mode.channels_last and _foldable(input, weight, bias) and input.dim() == 4 and uses_triton(input)):
+        return _channel_norm(mode, func, input, groups, **options)
+    wanted = [(place, value) for place, value in enumerate((weight, bias)) if mode.tracks(value)]
+
+    def record(grad: Tensor) -> Uses:  # [B·V, 2, C]
+        each = grad if len(grad) == size else grad.unflatten(0, (size, -1)).sum(1)
+        return ((value, Dense(each[:, place])) for place, value in wanted)
+
+    rows = mode.rows(input)
+    with outside_vmap():
+        x, out = rows.flatten(0, 1), None
+        if suits_group_norm(x, groups, weight, bias):
+            probe = mode.tap(x.new_empty((len(x), 2, x.shape[1]), dtype=torch.float32), record) if wanted else None
+            out = group_norm(x, groups, mode.constant(weight), mode.constant(bias), options["eps"], probe)
+            out = out.unflatten(0, rows.shape[:2])
+    return _channel_norm(mode, func, input, groups, **options) if out is None else mode.batched(out)
+
+
+@rule(F.instance_norm, F.batch_norm)
 def _channel_norm(mode: ExampleMode, func: Op, input: Tensor, *args: Any, **options: Any) -> Any:
     if not _foldable(input, *(value for value in (*args, *options.values()) if isinstance(value, Tensor))):
         return NotImplemented
