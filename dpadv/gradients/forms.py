@@ -157,8 +157,15 @@ class Standardised:
         return kernels.standardised_sq_norms(inner.a, inner.g, self.jacobian, inner.window, tf32=inner.tf32)
 
     def add_weighted(self, factors: Tensor, out: Tensor) -> None:
-        total = out.new_zeros(out.movedim(1, -1).shape).movedim(-1, 1)  # laid out as the products are
-        self.inner.add_weighted(factors, total)
+        self.inner.add_weighted(factors, total := self.blank_sum(out))
+        self.pull_back(total, out)
+
+    @staticmethod
+    def blank_sum(out: Tensor) -> Tensor:
+        """Room for the inner form's weighted sum, laid out as its products are."""
+        return out.new_zeros(out.movedim(1, -1).shape).movedim(-1, 1)
+
+    def pull_back(self, total: Tensor, out: Tensor) -> None:
         kernels.add_pulled_back(total[None], self.jacobian, out[None], finite=True)
 
     def dense(self) -> Tensor:

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpadv.internals import version
-from dpadv_kernels import Jacobian, centred_filters
+from dpadv_kernels import Jacobian, centred_filters, inverse_root_jacobian
 
 Op = Callable[..., Any]
 
@@ -69,6 +69,8 @@ class Traced:
     formula: Formula = _ONE
 
     def jacobian(self) -> Jacobian:
+        if self.formula.op is _inverse_root:
+            return inverse_root_jacobian(self.param, *self.formula.args[1:])
         directions, q = centred_filters(self.param)
         with torch.enable_grad():
             scale = self.formula(q.requires_grad_())
@@ -241,8 +243,13 @@ def _layer_norm(tracer: Tracer, func: Op, out: Tensor, x: Any, shape: Any, /, **
     gain = 1.0 if options["weight"] is None else tracer._lookup(options["weight"])
     if traced is None or not isinstance(gain, float) or options["bias"] is not None or len(shape) != x.dim() - 1:
         return None
-    variance = Formula(torch.add, (_share(math.prod(shape)), options["eps"]))
-    return replace(traced, kind=Kind.CENTRED, formula=Formula(torch.mul, (Formula(torch.rsqrt, (variance,)), gain)))
+    count = math.prod(shape)
+    formula = Formula(_inverse_root, (_Q, gain * math.sqrt(count), options["eps"] * count))
+    return replace(traced, kind=Kind.CENTRED, formula=formula)
+
+
+def _inverse_root(q: Tensor, gain: float, offset: float) -> Tensor:
+    return gain * (q + offset).rsqrt()
 
 
 _SUBTRACT = _named("sub subtract __sub__")

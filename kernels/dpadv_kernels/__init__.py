@@ -16,6 +16,7 @@ from dpadv_kernels.standardised import (
     Jacobian,
     add_pulled_back,
     centred_filters,
+    inverse_root_jacobian,
     standardised_dense_sq_norms,
     standardised_sq_norms,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "gram_sq_norms",
     "group_norm_backward",
     "group_norm_forward",
+    "inverse_root_jacobian",
     "keystream",
     "linear",
     "noisy_step",

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,18 +32,41 @@ class Jacobian:
     radial: Tensor  # ρ, [P]
 
 
+class Masses(NamedTuple):
+    """weight (inputs² + floor) (grads² + floor) is at least κ (Σₜ ‖aₜ‖ |gₜₚ|)², for each example and filter."""
+
+    inputs: Tensor  # [B, groups]
+    grads: Tensor  # [B, P]
+    floor: float
+    weight: float
+
+
 def centred_filters(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return each filter less its mean as a unit vector or zeros, [P, D], and its squared length, [P]."""
     rows = _filter_rows(weight.detach()[None])[0]
     if rows.numel() and uses_triton(rows):
         from dpadv_kernels import standardised_triton
 
-        return standardised_triton.centred_filters(rows)
+        return standardised_triton.centred_filters(rows, 1.0, 0.0)[:2]
     rows = rows.to(result_dtype(rows))
     centred = (rows - rows.mean(1, keepdim=True)).contiguous()
     centred -= centred.mean(1, keepdim=True)  # a large mean leaves its rounding error behind
     sq_lengths = sum_of_squares(centred, centred.dtype)
     return centred.mul_(sq_lengths.rsqrt().nan_to_num_(posinf=0)[:, None]), sq_lengths
+
+
+def inverse_root_jacobian(weight: Tensor, gain: float, offset: float) -> Jacobian:
+    """Return the Jacobian for the usual f(q) = gain / √(q + offset), which takes one launch."""
+    if weight.numel() and uses_triton(weight):
+        from dpadv_kernels import standardised_triton
+
+        directions, _, *slopes = standardised_triton.centred_filters(
+            _filter_rows(weight.detach()[None])[0], gain, offset
+        )
+        return Jacobian(directions, *slopes)
+    directions, q = centred_filters(weight)
+    scale = (q + offset).rsqrt_().mul_(gain)
+    return Jacobian(directions, scale, -scale * (q / (q + offset)))
 
 
 def add_pulled_back(grads: Tensor, jacobian: Jacobian, out: Tensor, finite: bool = False) -> None:
@@ -93,18 +117,18 @@ def standardised_sq_norms(
     dtype = result_dtype(a, g, jacobian.directions)
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=dtype)
-    rounding = _sq_masses(pair, dtype, kappa(dtype))
+    masses = _masses(pair, dtype)
     if uses_triton(a, g, jacobian.directions):
         from dpadv_kernels import standardised_triton
 
         parts = standardised_triton.pair_moments(pair, jacobian.directions, tf32)
-        return standardised_triton.bound(parts, jacobian, rounding, slack(pair.rows, dtype))
+        return standardised_triton.bound(parts, jacobian, masses, slack(pair.rows, dtype))
     moments = []
     with full_precision(a.device):
         for _, inputs, grads in matrix_chunks(pair, dtype, scratch=pair.outputs * pair.inputs):
             products = product_in_runs(grads.mT, inputs).view(-1, *jacobian.directions.shape)
             moments.append(_moments(products, jacobian.directions, overwrite=True))
-    return _bound(torch.cat(moments), jacobian, rounding).mul_(slack(pair.rows, dtype))
+    return _bound(torch.cat(moments), jacobian, masses).mul_(slack(pair.rows, dtype))
 
 
 def cancellation(dtype: torch.dtype) -> float:
@@ -134,20 +158,17 @@ def _moments(rows: Tensor, directions: Tensor, overwrite: bool = False) -> Tenso
     return torch.stack([squares, sums, (rows.mul_(directions) if overwrite else rows * directions).sum(2)], 1)
 
 
-def _sq_masses(pair: Pair, dtype: torch.dtype, weight: float) -> Tensor:
-    """Return [B, P]: at least `weight` × (Σₜ ‖aₜ‖ |gₜₚ|)², a filter's gradient's squared norm if nothing cancelled."""
-    a = pair.a.unflatten(2, (pair.groups, -1))
-    a = torch.linalg.vector_norm(a, dim=(1, *range(3, a.ndim)), dtype=dtype).square_()  # [B, groups]
-    g = torch.linalg.vector_norm(pair.g, dim=(1, *range(3, pair.g.ndim)), dtype=dtype).square_()  # [B, P]
+def _masses(pair: Pair, dtype: torch.dtype) -> Masses:
+    a, g = pair.a.unflatten(2, (pair.groups, -1)), pair.g
+    norms = (torch.linalg.vector_norm(x, dim=(1, *range(3, x.ndim)), dtype=dtype).contiguous() for x in (a, g))
     taps = pair.inputs // pair.weight_shape[1]  # no pixel lies in more patches than this
+    floor = underflow_floor(max(math.prod(a.shape[1:]), pair.rows), dtype)
     # The 2% is for the rounding of these norms, and of the operands to TF32.
-    a.add_(underflow_floor(pair.a[0].numel(), dtype)).mul_(1.02 * taps * weight)
-    g.add_(underflow_floor(pair.rows, dtype))
-    return (g.unflatten(1, (pair.groups, -1)) * a[:, :, None]).flatten(1).contiguous()
+    return Masses(next(norms), next(norms), floor, 1.02 * taps * kappa(dtype))
 
 
-def _bound(moments: Tensor, jacobian: Jacobian, rounding: Tensor | None) -> Tensor:
-    """Return [B] from moments [B, 3, P]. `rounding`, [B, P], is a further allowance before the Jacobian's gain."""
+def _bound(moments: Tensor, jacobian: Jacobian, masses: Masses | None) -> Tensor:
+    """Return [B] from moments [B, 3, P]. Materialised gradients need no masses: norm and sum read the same numbers."""
     dtype, width = moments.dtype, jacobian.directions.shape[1]
     squares, sums, along = moments.unbind(1)
     squares = squares + underflow_floor(width, dtype)
@@ -160,6 +181,9 @@ def _bound(moments: Tensor, jacobian: Jacobian, rounding: Tensor | None) -> Tens
     stretch = radial * sq_length
     gain = torch.stack([scale, stretch, scale + stretch]).abs_().amax(0)
     allowance = squares * cancellation(dtype)
-    if rounding is not None:
-        allowance += rounding
+    if masses is not None:
+        inputs = (masses.inputs.square() + masses.floor) * masses.weight
+        allowance += (
+            (masses.grads.square() + masses.floor).unflatten(1, (inputs.shape[1], -1)) * inputs[..., None]
+        ).flatten(1)
     return sq_norms.addcmul_(gain * allowance, gain).sum(1)

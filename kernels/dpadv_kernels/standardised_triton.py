@@ -10,7 +10,7 @@ from torch import Tensor
 from dpadv_kernels.allowance import underflow_floor
 from dpadv_kernels.backend import OPTIONS, block_size, cdiv
 from dpadv_kernels.pairs import Pair
-from dpadv_kernels.standardised import Jacobian, cancellation
+from dpadv_kernels.standardised import Jacobian, Masses, cancellation
 from dpadv_kernels.tiles_triton import (
     Operand,
     count_tiles,
@@ -29,30 +29,47 @@ from dpadv_kernels.tuning_triton import Plan, best_config
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
-def centred_filters(rows: Tensor) -> tuple[Tensor, Tensor]:
+def centred_filters(rows: Tensor, gain: float, offset: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the directions, their squared lengths, and the scale and radial parts for gain / √(q + offset)."""
     filters, width = rows.shape
-    directions, sq_lengths = (rows.new_empty(shape, dtype=torch.float32) for shape in (rows.shape, filters))
+    directions = rows.new_empty(rows.shape, dtype=torch.float32)
+    sq_lengths, scale, radial = (directions.new_empty(filters) for _ in range(3))
     with torch.cuda.device_of(rows):
         _centre_kernel[(filters,)](
             directions=directions,
             sq_lengths=sq_lengths,
+            scale=scale,
+            radial=radial,
+            gain=float(gain),
+            softening=float(offset),
             rows=rows.contiguous(),
             width=width,
             BLOCK=block_size(width, 128, 1024),
             **OPTIONS,
         )
-    return directions, sq_lengths
+    return directions, sq_lengths, scale, radial
 
 
 @triton.jit
 def _centre_kernel(
-    directions: tl.tensor, sq_lengths: tl.tensor, rows: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+    directions: tl.tensor,
+    sq_lengths: tl.tensor,
+    scale: tl.tensor,
+    radial: tl.tensor,
+    gain: tl.tensor,
+    softening: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     offset = tl.program_id(0).to(tl.int64) * width
     mean = _centred_sum(rows + offset, width, 0.0, 0.0, False, BLOCK) / width
     residue = _centred_sum(rows + offset, width, mean, 0.0, False, BLOCK) / width
     sq_length = _centred_sum(rows + offset, width, mean, residue, True, BLOCK)
     tl.store(sq_lengths + tl.program_id(0), sq_length)
+    alpha = gain * tl.rsqrt(sq_length + softening)
+    tl.store(scale + tl.program_id(0), alpha)
+    tl.store(radial + tl.program_id(0), -alpha * (sq_length / (sq_length + softening)))
     inverse = tl.rsqrt(sq_length)
     inverse = tl.where(inverse <= _LARGEST, inverse, 0.0)
     for start in range(0, width, BLOCK):
@@ -230,7 +247,7 @@ def _pair_moments_kernel(
     tl.store(out + 2 * filters, tl.sum(tile * direction, 0), p < g.width)
 
 
-def bound(moments: Tensor, jacobian: Jacobian, rounding: Tensor | None, slack: float) -> Tensor:
+def bound(moments: Tensor, jacobian: Jacobian, masses: Masses | None, slack: float) -> Tensor:
     """`standardised._bound`, for moments in parts."""
     batch, parts, _, filters = moments.shape
     width = jacobian.directions.shape[1]
@@ -242,7 +259,8 @@ def bound(moments: Tensor, jacobian: Jacobian, rounding: Tensor | None, slack: f
             own_moments=dense_moments(jacobian.directions[None], jacobian.directions),
             scale=jacobian.scale,
             radial=jacobian.radial,
-            rounding=rounding,
+            masses=masses,
+            groups=masses.inputs.shape[1] if masses else 1,
             parts=parts,
             filters=filters,
             width=float(width),
@@ -262,7 +280,8 @@ def _bound_kernel(
     own_moments: tl.tensor,
     scale: tl.tensor,
     radial: tl.tensor,
-    rounding: tl.tensor,
+    masses: Masses,
+    groups: tl.tensor,
     parts: tl.tensor,
     filters: tl.tensor,
     width: tl.tensor,
@@ -290,8 +309,10 @@ def _bound_kernel(
         total += bent * (2 * (alpha * along - flat * drift) + bent * sq_length)
         gain = tl.maximum(tl.maximum(tl.abs(alpha), tl.abs(stretch)), tl.abs(alpha + stretch))
         allowance = cancellation * squares
-        if rounding is not None:
-            allowance += _wide(rounding + example * filters + p, inside)
+        if masses is not None:
+            inputs = _wide(masses.inputs + example * groups + p // (filters // groups), inside)
+            grads = _wide(masses.grads + example * filters + p, inside)
+            allowance += (inputs * inputs + masses.floor) * (grads * grads + masses.floor) * masses.weight
         total += gain * gain * allowance
     tl.store(out + example, (slack * tl.sum(total)).to(tl.float32))
 

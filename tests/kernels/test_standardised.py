@@ -7,6 +7,7 @@ from dpadv_kernels import (
     Jacobian,
     add_pulled_back,
     centred_filters,
+    inverse_root_jacobian,
     outer_products,
     outer_weighted_sum,
     standardised_dense_sq_norms,
@@ -26,8 +27,7 @@ def any_jacobian(shape, device):
 
 
 def standardising(weight):
-    directions, sq_lengths = centred_filters(weight)
-    return Jacobian(directions, sq_lengths.rsqrt(), -sq_lengths.rsqrt())
+    return inverse_root_jacobian(weight, 1.0, 0.0)
 
 
 def exact_pull_back(grads, jacobian):
@@ -79,6 +79,15 @@ def test_centred_filters(dtype, device):
     directions, sq_lengths = centred_filters(weight.to(device, dtype))
     assert_near(sq_lengths, centred.square().sum(1))
     assert_near(directions, torch.nn.functional.normalize(centred))
+
+
+def test_the_inverse_root_jacobian_is_autograds(device):
+    weight, grads = torch.randn(3, 4, 5), torch.randn(1, 3, 4, 5)
+    weight[0] = 0.5
+    exact = weight.double().requires_grad_()
+    centred = exact - exact.mean((1, 2), keepdim=True)
+    (expected,) = torch.autograd.grad(3 * centred / (centred.square().sum((1, 2), True) + 7).sqrt(), exact, grads[0])
+    assert_near(exact_pull_back(grads, inverse_root_jacobian(weight.to(device), 3, 7))[0].float(), expected)
 
 
 @pytest.mark.parametrize("tf32", [False, True])
