@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 from types import FunctionType
 from typing import Any
@@ -110,7 +111,8 @@ def after_backward(callback: Any) -> None:
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
-    torch._C._cuda_endAllocateToPool(device.index, pool)
+    with contextlib.suppress(RuntimeError):  # newer releases have done so already
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def mersenne_state(words: np.ndarray) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from dpadv.devices import is_out_of_memory
+from dpadv.devices import is_capturing, is_out_of_memory
 from dpadv.gradients import recurrent, rewrites, taps  # noqa: F401  (they register the rules)
 from dpadv.gradients.batch import ExampleGradients
 from dpadv.gradients.batching import note_activations
@@ -68,7 +68,7 @@ def map_examples(model: nn.Module, function: Callable[..., Any], columns: Sequen
                 routes[key] = route
                 return outputs
             except Exception as error:
-                if isinstance(error, PrivacyError) or is_out_of_memory(error):
+                if isinstance(error, PrivacyError) or is_out_of_memory(error) or is_capturing():
                     raise
                 route, cause = route + 1, str(error).partition("\n")[0][:200]
         # If this fails too, the fault is the caller's, and the next call tries the fast route again.

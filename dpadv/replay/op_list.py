@@ -39,11 +39,12 @@ class OpList(DispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "profiler":
             return op(*args, **kwargs)
-        if op is aten.lift_fresh.default:  # `torch.tensor(...)`: each replay needs a copy that it may write to
-            op = aten.clone.default
+        if op is aten.lift_fresh.default:
+            # The result of `torch.tensor(...)`. Each replay of the list needs a copy of it that it may write to.
+            op, given = aten.clone.default if self._device.type == "cpu" else op, set()
         else:
             self._refuse_unsafe(op, args, kwargs)
-        given = {tensor.untyped_storage() for tensor in _tensors((args, kwargs))}
+            given = {tensor.untyped_storage() for tensor in _tensors((args, kwargs))}
         result = op(*args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
             return result

@@ -23,6 +23,7 @@ _PURE = frozenset(
     """builtins math cmath torch numpy operator functools itertools collections contextvars abc weakref re typing
     warnings thread sys""".split()  # noqa: SIM905
 )
+_GO_BETWEENS = sys.stdlib_module_names | {""}
 _READS = frozenset({"tolist", "numpy", "__dlpack__"})  # of a tensor's values, unseen by torch's dispatcher
 
 
@@ -60,7 +61,8 @@ def _obstacle(frame: FrameType, function: Any) -> str | None:
     home = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
     if home.partition(".")[0].lstrip("_") in _PURE and function not in (print, input):
         return None
-    while frame.f_back and _module_of(frame).partition(".")[0] in sys.stdlib_module_names:
+    # The standard library, and generated code with no module, act for whoever called them.
+    while frame.f_back and _module_of(frame).partition(".")[0] in _GO_BETWEENS:
         frame = frame.f_back
     if _is_model_code(_module_of(frame)):
         return f"it calls {home.lstrip('_')}.{name}, at {frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,6 +1,5 @@
 """`Trainer`: one run from a recipe and data to a released model, surviving crashes on the way."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
@@ -253,7 +252,7 @@ class Trainer:
                     mechanism.discard()
 
     def _end_epoch(self, epoch: int, evaluator: Evaluator, data: Data) -> None:
-        if not nn.utils.get_total_norm(self.model.parameters(), math.inf).isfinite().all():
+        if not torch.cat([param.detach().flatten() for param in self.model.parameters()]).isfinite().all():
             raise ValueError(f"training diverged in epoch {epoch}, and the weights are not finite: lower learning_rate")
         if folder := self._folder:
             model = self._state.released_model()

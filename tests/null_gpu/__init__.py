@@ -8,13 +8,14 @@ as zero, except that the result of `all()` reads as true. A cuBLAS or cuDNN call
 import ctypes
 import hashlib
 import importlib.metadata
+import operator
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 from filelock import FileLock
@@ -59,16 +60,22 @@ class Counts:
     graph_captures: int = 0
     syncs: int = 0  # waits for the device: .item(), blocking copies, synchronize(), memory given back
 
+    def __sub__(self, earlier):
+        return Counts(*map(operator.sub, astuple(self), astuple(earlier)))
+
     @property
     def share_from_graphs(self):
         return self.graph_kernels / (self.graph_kernels + self.launches)
 
 
+def total():
+    """The counts since the process began."""
+    return Counts(*(ctypes.c_int64 * len(fields(Counts))).in_dll(ctypes.CDLL(None), "null_gpu_counters"))
+
+
 @contextmanager
 def counts():
     """Yields a `Counts` that is filled in when the block ends."""
-    result = Counts()
-    counters = (ctypes.c_int64 * len(vars(result))).in_dll(ctypes.CDLL(None), "null_gpu_counters")
-    before = list(counters)
+    result, before = Counts(), total()
     yield result
-    vars(result).update({name: end - start for name, start, end in zip(vars(result), before, counters, strict=True)})
+    vars(result).update(vars(total() - before))

@@ -65,7 +65,7 @@ def test_the_docstrings_example():
 
 
 # These branch on their data: Hugging Face's models ask whether the attention mask hides anything.
-BRANCHING = {"branch on data", "gpt-2", "bert", "lora"}
+BRANCHING = {"branch on data", "standardised conv, in a branch", "gpt-2", "bert", "lora"}
 
 
 @pytest.mark.parametrize("name", zoo.FAST)
