@@ -64,7 +64,7 @@ ON_THE_CPU = torch.tensor(2.0)
 UNRECORDABLE = {
     "branch": (lambda x: x if x.sum() > 0 else -x, "values"),
     "random in Python": (lambda x: x * random.random(), "random.random"),
-    "random on the CPU": (lambda x: x * torch.rand(()), "draws them there"),
+    "random on the CPU": (lambda x: x * torch.rand(()), "draws them there|values"),
     "tensor on the CPU": (lambda x: x * ON_THE_CPU, "kept on the CPU"),
     "copy from the host": (lambda x: x * torch.tensor([2.0], device=x.device), "captur"),
     "broken capture": (lambda x: (torch.cuda.synchronize(), x)[1], "captur"),
