@@ -1,8 +1,11 @@
 """The tensor operations of DP-SGD and PGD, each as a Triton kernel and a PyTorch version. See docs/kernels.md."""
 
+from dpadv_kernels import contact_cases  # noqa: F401  (registers them)
 from dpadv_kernels.allowance import rounding_allowance
+from dpadv_kernels.backend import check_kernels
 from dpadv_kernels.chacha import keystream, stream_state, uniform
 from dpadv_kernels.clip import clip_factors
+from dpadv_kernels.contact import KernelMismatch
 from dpadv_kernels.dense import dense_sq_norms, dense_weighted_sum
 from dpadv_kernels.direct import direct_sq_norms, outer_products
 from dpadv_kernels.gram import gram_sq_norms
@@ -27,10 +30,12 @@ __all__ = [
     "WIDEST_GROUP",
     "Adam",
     "Jacobian",
+    "KernelMismatch",
     "Window",
     "add_noise",
     "add_pulled_back",
     "centred_filters",
+    "check_kernels",
     "clip_factors",
     "dense_sq_norms",
     "dense_weighted_sum",

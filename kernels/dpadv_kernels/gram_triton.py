@@ -21,7 +21,7 @@ FEWEST_COLUMNS = 32
 @functools.cache
 def _configs(block_t: int, large: bool) -> tuple[triton.Config, ...]:
     """Return the configs to try, the default first. Only aligned 16-bit operands leave room for `large` ones."""
-    choices = [(64, 3), (64, 2), (32, 4)] if large else [(32, 3), (32, 2)]
+    choices = [(64, 3), (64, 4), (32, 4)] if large else [(32, 3), (32, 4)]
     warps = 8 if block_t == 64 and not large else 4  # Four would spill on an A100.
     return tuple(triton.Config({"BLOCK_K": k}, num_warps=warps, num_stages=stages) for k, stages in choices)
 

@@ -12,9 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# A captured copy reads its host memory again at every replay, so that memory has to outlive the call.
-_captured: list[Tensor] = []
-
 
 def make_table(programs: Sequence[int], rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """Return the table for tensors that take `programs[i]` programs each. The host does not wait for the copy."""
@@ -23,8 +20,8 @@ def make_table(programs: Sequence[int], rows: Sequence[Sequence[int]], device: t
         return torch.tensor(entries, device=device)
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
-            _captured.append(_pinned(entries))
-            return _captured[-1].to(device, non_blocking=True)
+            # Each replay reads the pinned memory again. PyTorch never hands out a block that a capture copied from.
+            return _pinned(entries).to(device, non_blocking=True)
         return _uploaded(entries, torch.cuda.current_stream())
 
 

@@ -124,7 +124,7 @@ def product_configs(inputs: int, outputs: int, large: bool) -> tuple[triton.Conf
     D comes first because Hopper's matrix instruction needs 64 rows, and D is seldom smaller while P often is. Every
     config gives 16 rows to a warp and at least 64 to a tile, so that all of them multiply with the same instruction.
     """
-    limits = [(128, 128, 3), (128, 64, 4), (64, 64, 4)] if large else [(64, 64, 3), (64, 64, 2), (64, 32, 3)]
+    limits = [(128, 128, 3), (128, 64, 4), (64, 64, 4)] if large else [(64, 64, 3), (64, 64, 4), (64, 32, 3)]
     tiles = [(block_size(inputs, 64, d), block_size(outputs, 16, p), stages) for d, p, stages in limits]
     return tuple(
         triton.Config({"BLOCK_D": d, "BLOCK_P": p}, num_warps=d // 16, num_stages=stages)

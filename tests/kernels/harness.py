@@ -60,11 +60,45 @@ def interpreter():
             mock.patch.object(JITFunction, "__call__", call),
             mock.patch.object(JITFunction, "run", launch),
             mock.patch.object(tiles_triton, "INTERPRETED", tl.constexpr(True)),
+            mock.patch.object(internals.InterpreterBuilder, "create_dot", _tensor_core_product),
             backend_override("triton"),
             np.errstate(all="ignore"),
         ):
             stack.enter_context(context)
         yield launched
+
+
+def _tensor_core_product(builder, left, right, total, precision, *_):
+    """Multiply as a GPU does: one TF32 pass drops 13 bits of each operand, and each entry is summed 8 terms at a time.
+
+    The interpreter's own product ignores the precision, and its rounding depends on the shape of the tile.
+    """
+    left, right, result = left.data, right.data, total.data
+    if precision.name == "TF32" and left.dtype == np.float32:
+        left, right = ((x.view(np.int32) & -0x2000).view(np.float32) for x in (left, right))
+    left, right = left.astype(np.float64), right.astype(np.float64)
+    for k in range(0, left.shape[-1], 8):
+        result = (result + left[..., k : k + 8] @ right[..., k : k + 8, :]).astype(total.data.dtype)
+    return type(total)(result, total.dtype.scalar)
+
+
+@contextmanager
+def config_number(index):
+    """Make every tuned kernel take its `index`-th config, or its last. Yields the configs on offer, for each launch."""
+    offered = []
+
+    def pick(kernel, configs, *args, **kwargs):
+        offered.append(configs)
+        return configs[min(index, len(configs) - 1)]
+
+    with ExitStack() as stack:
+        for name in ("direct", "gram", "outer_sum"):
+            module = pytest.importorskip(f"dpadv_kernels.{name}_triton")
+            stack.enter_context(mock.patch.object(module, "best_config", pick))
+        yield offered
+
+
+MOST_CONFIGS = 3
 
 
 @dataclass(frozen=True)

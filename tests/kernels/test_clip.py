@@ -46,32 +46,32 @@ def hostile_rows(dtype, rows, width):
     return (torch.stack(x).to(dtype) for x in zip(*examples, strict=True))
 
 
-def contributions(route, a, g, window, max_norm):
+def contributions(route, a, g, window, max_norm, tf32=False):
     """Return the norm of what each example adds to an empty sum."""
-    products = kernels.outer_products(a, g, window) if route == "dense" else None
+    products = kernels.outer_products(a, g, window, tf32=tf32) if route == "dense" else None
     if route == "dense":
         factors = clip_factors(kernels.dense_sq_norms([products])[0], max_norm)
     else:
-        factors = clip_factors(getattr(kernels, f"{route}_sq_norms")(a, g, window), max_norm)
+        factors = clip_factors(getattr(kernels, f"{route}_sq_norms")(a, g, window, tf32=tf32), max_norm)
     sums = torch.zeros(exact_gradients(a, g, window).shape, device=a.device)
     for b, out in enumerate(sums):
         if route == "dense":
             kernels.dense_weighted_sum([products[b : b + 1]], factors[b : b + 1], [out])
         else:
-            kernels.outer_weighted_sum(a[b : b + 1], g[b : b + 1], factors[b : b + 1], out, window)
+            kernels.outer_weighted_sum(a[b : b + 1], g[b : b + 1], factors[b : b + 1], out, window, tf32=tf32)
     return sums.double().flatten(1).norm(dim=1)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("dtype", "tf32"), [*((dtype, False) for dtype in DTYPES), (torch.float32, True)], ids=str)
 @pytest.mark.parametrize(
     ("route", "rows", "width", "is_conv"),
     [("gram", 1, 40, 0), ("gram", 2, 130, 0), ("gram", 36, 8, 1), ("direct", 64, 24, 0), ("dense", 16, 4, 1)],
 )
-def test_no_example_adds_more_than_the_limit(route, rows, width, is_conv, dtype, device):
+def test_no_example_adds_more_than_the_limit(route, rows, width, is_conv, dtype, tf32, device):
     a, g = (x.to(device) for x in hostile_rows(dtype, rows, width))
     if is_conv:
         a, g = (x.mT.reshape(len(x), 1, width, 4, -1) for x in (a, g))
-    norms = contributions(route, a, g, square(1) if is_conv else None, 1e-6)
+    norms = contributions(route, a, g, square(1) if is_conv else None, 1e-6, tf32)
     assert (norms <= 1e-6).all()
     assert norms[10] > 0.999e-6  # The ordinary example is clipped, not dropped.
     assert norms[-2:].tolist() == [0, 0]

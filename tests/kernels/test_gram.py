@@ -3,6 +3,7 @@ import torch
 from dpadv_kernels import gram_sq_norms, rounding_allowance
 from dpadv_kernels.pairs import make_pair, matrix_chunks
 from tests.kernels.cases import CASES, assert_near, every_case, exact_sq_norms, on_torch, slack
+from tests.kernels.harness import interpreter
 
 
 def own_error_bound(a, g, window):
@@ -25,6 +26,12 @@ def test_gram_norms_are_exact_norms_plus_the_allowance(case, device):
     assert (sq_norms.cpu() >= exact).all()
     assert_near(sq_norms, (exact + on_torch(rounding_allowance, *pair) + own) * slack(pair[1]))
     assert_near(sq_norms, on_torch(gram_sq_norms, *pair))
+
+
+def test_one_kernel_reads_the_pair():
+    with interpreter() as launched:
+        gram_sq_norms(*CASES["sequence"].make())
+    assert launched == ["_gram_kernel", "_total_kernel"]
 
 
 def test_float64_stays_float64(device):
