@@ -9,11 +9,19 @@ from dpadv_kernels.contact import Inputs, case
 from dpadv_kernels.dense import dense_sq_norms, dense_weighted_sum
 from dpadv_kernels.direct import direct_sq_norms, outer_products
 from dpadv_kernels.gram import gram_sq_norms
+from dpadv_kernels.group_norm import group_norm_backward, group_norm_forward
 from dpadv_kernels.noise import add_noise
 from dpadv_kernels.outer_sum import outer_weighted_sum
 from dpadv_kernels.pairs import Window
 from dpadv_kernels.precision import round_to_tf32
 from dpadv_kernels.project import project_step
+from dpadv_kernels.standardised import (
+    Jacobian,
+    add_pulled_back,
+    centred_filters,
+    standardised_dense_sq_norms,
+    standardised_sq_norms,
+)
 from dpadv_kernels.step import SGD, Adam, noisy_step
 
 _FACTORS = [0.7, 0.0, 1.3]
@@ -106,3 +114,23 @@ def _project(inputs: Inputs) -> list[Tensor]:
         project_step(x_adv, grad, x, step_size=0.3, radius=inputs.tensor(0.5), norm="linf", lower=-2, upper=2),
         project_step(x_adv, grad, x, step_size=20, radius=inputs.tensor(30), norm="l2", lower=-2, upper=2),
     ]
+
+
+@case("group_norm_forward and group_norm_backward")
+def _group_norm(inputs: Inputs) -> list[Tensor]:
+    x, grad = (inputs.normal(3, 5, 7, 16).movedim(-1, 1) for _ in range(2))
+    weight, bias = (inputs.normal(16, dtype=torch.float32) for _ in range(2))
+    out, statistics = group_norm_forward(x, 4, weight, bias, 1e-5)
+    return [out, statistics, *group_norm_backward(grad, x, statistics, 4, weight)]
+
+
+@case("weight standardisation")
+def _standardised(inputs: Inputs) -> list[Tensor]:
+    a, g, window = _pair(inputs)
+    shape = (16, 16, 3, 3) if window else (16, 80)
+    grads, out = (inputs.normal(3, *shape, dtype=torch.float32) for _ in range(2))
+    directions, sq_lengths = centred_filters(inputs.normal(*shape, dtype=torch.float32))
+    jacobian = Jacobian(directions, *(inputs.normal(16, dtype=torch.float32) for _ in range(2)))
+    add_pulled_back(grads, jacobian, out)
+    norms = standardised_sq_norms(a, g, jacobian, window), standardised_dense_sq_norms(grads, jacobian)
+    return [directions, sq_lengths, out, *norms]
