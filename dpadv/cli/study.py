@@ -34,6 +34,7 @@ def study(
     batch_norm: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
     precision: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
     image_size: Annotated[int | None, Option(help="As for `dpadv train`.")] = None,
+    pixel_max: Annotated[float | None, Option(help="As for `dpadv train`.")] = None,
     references: References = DEFAULT_OPTIONS.references,
     input_canaries: InputCanaries = DEFAULT_OPTIONS.input_canaries,
     gradient_canaries: GradientCanaries = DEFAULT_OPTIONS.gradient_canaries,
@@ -56,10 +57,12 @@ def study(
 
     from dpadv.audit.study import run_study
     from dpadv.models import names_code
+    from dpadv.training.files import RunFolder
 
     if any(names_code(each.model) for each in recipes.values()):
         sys.path.append(os.getcwd())  # As `dpadv train` does, to find the factory.
-    loaded = load_data(source, image_size=image_size)
+    legacy = resume and RunFolder(out.expanduser() / "none").legacy_data
+    loaded = load_data(source, image_size=image_size, pixel_max=pixel_max, legacy=legacy)
     figures = run_study(recipes, loaded, out, options, seed=seed, resume=resume, device=device, say=say)
     _print_table(figures["runs"])
     conclude(figures["findings"], out)

@@ -31,6 +31,7 @@ def train(
     batch_norm: Annotated[str | None, Option(help="frozen or group, for a model with BatchNorm.")] = None,
     precision: Annotated[str | None, Option(help="bf16 or fp32.  [default: bf16 on a GPU that has it]")] = None,
     image_size: Annotated[int | None, Option(help="Resize an image folder's pictures to this side.")] = None,
+    pixel_max: Annotated[float | None, Option(help="The value of white, if the test images do not show it.")] = None,
     seed: Annotated[int | None, Option(help="Makes the run repeatable. Privacy then needs it to be secret.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the folder's checkpoint.")] = False,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")] = None,
@@ -57,7 +58,8 @@ def train(
     if names_code(chosen.model):
         sys.path.append(os.getcwd())  # an installed script, unlike `python -m`, does not look here
     with _process_group(device):
-        loaded = load_data(source, image_size=image_size)
+        legacy = resume and RunFolder(out.expanduser()).legacy_data
+        loaded = load_data(source, image_size=image_size, pixel_max=pixel_max, legacy=legacy)
         options: dict[str, Any] = {"out": out, "seed": seed, "resume": resume, "device": device}
         figures = Trainer(chosen, loaded, progress=True, cuda_graphs=replay, **options).fit().figures
     if leads:

@@ -1,132 +1,118 @@
-"""Image folders: `train/<class>/...` with `test/` or `val/` beside it."""
+"""Image folders, decoded to one size."""
 
 import math
+import os
+import statistics
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from dpadv.data.labels import class_name, encode_labels, in_order
-from dpadv.data.pixels import to_uint8
+from dpadv.data.checks import fingerprint, refuse_dark_training, refuse_shared_records
+from dpadv.data.conversion import Conversion
+from dpadv.data.labels import encode_labels, in_order, refuse_doubtful_names
+from dpadv.data.layout import list_splits
+from dpadv.data.limits import MAX_SIDE
+from dpadv.data.pictures import as_stored, decode, opened
 from dpadv.data.splits import Data, Split
+from dpadv.data.survey import Look, look_at, survey
+from dpadv.data.transparency import as_image
 
 MAX_DEFAULT_SIDE = 224
-MAX_SIDE = 4096
 MAX_BYTES_IN_MEMORY = 2 * 2**30  # a larger split is decoded on demand
+_MAX_THREADS = 16
+_FILES_A_TASK = 16  # handing a thread one small file costs more than decoding it
 
-_TRAIN_NAMES = ("train", "training")
-_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r", "@eadir"}
-_SIDE_FILES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".xmp", ".aae", ".pdf", ".html"}
+Size = tuple[int, int]  # W, H
+Result = TypeVar("Result")
 
 
-def load_folder(root: Path, image_size: int | None = None) -> Data:
-    """The classes are the names of train/'s folders; the size and channels come from the public test images."""
+def load_folder(root: Path, image_size: int | None, pixel_max: float | None, legacy: bool) -> Data:
+    """The classes are the names of train/'s folders. Size, channels and scale come from the public test images."""
     if image_size is not None and not 1 <= image_size <= MAX_SIDE:
         raise ValueError(f"the image size must be between 1 and {MAX_SIDE}, not {image_size}")
-    train_folder, test_folder = _find_split(root, _TRAIN_NAMES), _find_split(root, _TEST_NAMES)
-    train, test = _list_images(train_folder), _list_images(test_folder)
-    classes = in_order(class_name(entry.name) for entry in _entries(train_folder) if entry.is_dir())
-    if untrained := in_order(set(test.values()) - set(classes)):
+    train, test = list_splits(root)
+    counts = Counter(test.files.values())
+    refuse_doubtful_names({name: counts[name] for name in train.classes}, train.folder, "rename the folder")
+    if untrained := in_order(set(counts) - set(train.classes)):
         raise ValueError(
-            f"{test_folder} has the class {untrained[0]!r}, but {train_folder} has no folder of that name: "
+            f"{test.folder} has the class {untrained[0]!r}, but {train.folder} has no folder of that name: "
             "spell both the same, or remove it from the test set"
         )
-    y_train, y_test, classes = encode_labels(
-        np.array(list(train.values())), np.array(list(test.values())), classes, (str(train_folder), str(test_folder))
-    )
-    with ThreadPoolExecutor() as pool:  # Pillow decodes without the GIL
-        sizes, coloured = zip(*pool.map(_size_and_colour, test), strict=True)
-        size = (image_size, image_size) if image_size else _usual_size(sizes)
-        mode = "RGB" if any(coloured) else "L"
-        train_split = _decode_all(_FileReader(tuple(train), size, mode), y_train, pool)
-        test_split = _decode_all(_FileReader(tuple(test), size, mode), y_test, pool)
+    labels = np.array([*train.files.values()]), np.array([*test.files.values()])
+    y_train, y_test, classes = encode_labels(*labels, train.classes, (train.folder, test.folder))
+    train_files, test_files = tuple(train.files), tuple(test.files)
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):  # our limit is lower
+        sizes, looks = zip(*_in_threads(lambda row: _look(test_files[row]), len(test_files)), strict=True)
+        size = (image_size, image_size) if image_size else _usual_size(sizes, legacy)
+        conversion = survey(looks, test.folder, pixel_max)
+        conversion = replace(conversion, background=None) if legacy else conversion
+        train_split, train_prints = _decode_all(_FileReader(train_files, size, conversion), y_train)
+        test_split, test_prints = _decode_all(_FileReader(test_files, size, conversion), y_test)
+    if pixel_max is None:
+        refuse_dark_training(train_split, test_split, train.folder)
+    refuse_shared_records((train_prints, test_prints), test_split, train_files.__getitem__, test_files.__getitem__)
     return Data(train_split, test_split, classes)
 
 
 @dataclass(frozen=True)
 class _FileReader:
-    files: tuple[Path, ...]
-    size: tuple[int, int]  # W, H
-    mode: str
+    files: tuple[str, ...]
+    size: Size
+    conversion: Conversion
 
     def __call__(self, row: int) -> np.ndarray:
-        image = _decode(self.files[row]).convert(self.mode).resize(self.size, Image.Resampling.BILINEAR)
-        return np.atleast_3d(np.asarray(image))
+        path, mode = self.files[row], "RGB" if self.conversion.coloured else "L"
+        with opened(path) as file:
+            picture = decode(file, low_bytes=self.conversion.needs_low_bytes)
+            if not (isinstance(picture, Image.Image) and self.conversion.keeps_bytes):
+                picture = as_image(self.conversion(as_stored(picture), path)[0])
+            picture = picture if picture.mode == mode else picture.convert(mode)
+            return np.atleast_3d(np.asarray(picture.resize(self.size, Image.Resampling.BILINEAR)))
 
 
-def _decode_all(reader: _FileReader, labels: np.ndarray, pool: ThreadPoolExecutor) -> Split:
+def _look(path: str) -> tuple[Size, Look]:
+    with opened(path) as file:
+        stored = as_stored(decode(file))
+        return (stored.values.shape[2], stored.values.shape[1]), look_at(stored, path, trust_channels=False)
+
+
+def _decode_all(reader: _FileReader, labels: np.ndarray) -> tuple[Split, np.ndarray]:
     """Decode every file once, so that a broken one is found before training. Keep the pixels if they fit."""
     shape = (len(labels), *reader(0).shape)
     pixels = np.empty(shape, np.uint8) if math.prod(shape) <= MAX_BYTES_IN_MEMORY else None
-    for start in range(0, len(labels), 256):
-        images = list(pool.map(reader, range(start, min(start + 256, len(labels)))))
+
+    def read(row: int) -> int:
+        image = reader(row)
         if pixels is not None:
-            pixels[start : start + len(images)] = images
-    return Split.of(reader if pixels is None else pixels, labels)
+            pixels[row] = image
+        return fingerprint(image)
+
+    prints = np.fromiter(_in_threads(read, len(labels)), np.int64)
+    return Split.of(reader if pixels is None else pixels, labels), prints
 
 
-def _decode(path: Path) -> Image.Image:
-    """The upright 8-bit RGB picture in a file."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-                values = np.asarray(image, np.uint16 if (file.format, file.mode) == ("PPM", "I") else None)
-                image = Image.fromarray(to_uint8(values, "it"))
-            return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path}: not a readable image ({error}): replace or remove the file") from error
+def _in_threads(work: Callable[[int], Result], count: int) -> Iterator[Result]:
+    """`work` of each row in order. Pillow decodes without the GIL. An error cancels the tasks not yet begun."""
+    threads = min(_MAX_THREADS, os.cpu_count() or 1)
+    step = max(1, min(_FILES_A_TASK, count // (4 * threads)))
+    tasks = (range(start, min(start + step, count)) for start in range(0, count, step))
+    with ThreadPoolExecutor(threads) as pool:
+        for results in pool.map(lambda rows: [work(row) for row in rows], tasks):
+            yield from results
 
 
-def _size_and_colour(path: Path) -> tuple[tuple[int, int], bool]:
-    image = _decode(path)
-    pixels = np.asarray(image)
-    return image.size, bool((pixels != pixels[..., :1]).any())
-
-
-def _usual_size(sizes: tuple[tuple[int, int], ...]) -> tuple[int, int]:
-    width, height = Counter(sizes).most_common(1)[0][0]
+def _usual_size(sizes: Sequence[Size], legacy: bool) -> Size:
+    """The commonest size, or the median where no size leads or a few odd pictures do."""
+    median = statistics.median_low(size[0] for size in sizes), statistics.median_low(size[1] for size in sizes)
+    (commonest, count), *others = Counter(sizes).most_common(2)
+    typical = all(middle / 2 <= side <= 2 * middle for side, middle in zip(commonest, median, strict=True))
+    width, height = commonest if legacy or (typical and not (others and others[0][1] == count)) else median
     scale = min(1.0, MAX_DEFAULT_SIDE / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))
-
-
-def _find_split(root: Path, names: tuple[str, ...]) -> Path:
-    folders = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
-    for name in names:
-        if name in folders:
-            return folders[name]
-    raise ValueError(
-        f"{root} has no {names[0]}/ folder: lay the images out as train/<class>/... and test/<class>/... (or val/)"
-    )
-
-
-def _list_images(split: Path) -> dict[Path, str]:
-    """Each image file and its class, in an order that does not depend on the file system."""
-    images: dict[Path, str] = {}
-    for entry in _entries(split):
-        if entry.is_dir():
-            images.update(dict.fromkeys(_files_under(entry), class_name(entry.name)))
-        elif entry.suffix.lower() not in _SIDE_FILES and entry.suffix.lower() in Image.registered_extensions():
-            raise ValueError(f"{entry} is outside every class folder, so it has no label: move it into one")
-    if not images:
-        raise ValueError(f"{split} holds no images: it needs <class>/<image> files")
-    return images
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    """All but notes and metadata, so that a picture in a format Pillow lacks is reported, not dropped."""
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _files_under(entry)
-        elif entry.suffix.lower() not in _SIDE_FILES:
-            yield entry
-
-
-def _entries(folder: Path) -> list[Path]:
-    kept = (entry for entry in folder.iterdir() if entry.name[0] != "." and entry.name.lower() not in _CLUTTER)
-    return sorted(kept, key=lambda entry: (class_name(entry.name), entry.name))

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpadv.data.checks import fingerprints, refuse_dark_training, refuse_shared_records
 from dpadv.data.labels import encode_labels
-from dpadv.data.pixels import channels_last, clean_images, to_uint8
+from dpadv.data.pixels import as_array, from_array, to_uint8, usual_white
+from dpadv.data.survey import look_at, survey
 
 Indices = Tensor | Sequence[int] | slice
 _DIGEST_CHUNK_BYTES = 2**24
@@ -39,8 +41,9 @@ class Split:
     def from_tensors(cls, images: Tensor, labels: Tensor) -> Split:
         """From N x C x H x W images (uint8, or floats in [0, 1]) and labels that are class positions."""
         _check_lengths(images, labels, "images", "labels")
-        pixels = to_uint8(_as_array(images).transpose(0, 2, 3, 1), "images")
-        return cls.of(pixels, _as_array(labels).astype(np.int64))
+        values = as_array(images).transpose(0, 2, 3, 1)
+        pixels = to_uint8(values, usual_white(values.dtype), "images")
+        return cls.of(pixels, as_array(labels).astype(np.int64))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -82,13 +85,19 @@ def to_float(pixels: Tensor, memory_format: torch.memory_format) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """A private training split, a public test split, and the public list of classes."""
+    """A private training split, a public test split, and the public list of classes.
+
+    Make one with `load_data`, `from_tensors` or `from_datasets`, which check the records. The constructor
+    puts together splits that were checked before, as the auditor does for its reference runs.
+    """
 
     train: Split
     test: Split
     classes: tuple[str, ...]
-    source: str | None = None  # with image_size, what `load_data` needs to load this again
+    source: str | None = None  # with the next three, what `load_data` needs to load this again
     image_size: int | None = None
+    pixel_max: float | None = None
+    legacy: bool = False
 
     def __post_init__(self) -> None:
         if self.train.shape != self.test.shape:
@@ -104,6 +113,16 @@ class Data:
         """C, H, W."""
         return self.test.shape
 
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What `reload_data` needs, as JSON."""
+        return {
+            "source": self.source,
+            "image_size": self.image_size,
+            "pixel_max": self.pixel_max,
+            "legacy": self.legacy,
+        }
+
     @classmethod
     def from_tensors(
         cls,
@@ -113,36 +132,59 @@ class Data:
         y_test: Any,
         *,
         classes: Sequence[object] | None = None,
+        pixel_max: float | None = None,
         names: Sequence[str] = ("x_train", "y_train", "x_test", "y_test"),
     ) -> Data:
-        """From tensors or arrays in any common layout, scale and label type. Errors call them by `names`."""
-        train, test = clean_images(_as_array(x_train), names[0]), clean_images(_as_array(x_test), names[2])
-        y_train, y_test = np.atleast_1d(_as_array(y_train)), np.atleast_1d(_as_array(y_test))
-        _check_lengths(train, y_train, names[0], names[1])
-        _check_lengths(test, y_test, names[2], names[3])
-        if test.shape[3] in (2, 4) and (test[..., -1] == 255).all():  # an opaque alpha channel
-            train, test = train[..., : test.shape[3] - 1], test[..., :-1]
+        """From tensors or arrays in any common layout, scale and label type.
+
+        Args:
+            x_train, y_train: the private images and labels.
+            x_test, y_test: the public ones. They may not hold training records.
+            classes: the classes in order, if they are not just the test labels. Labels are its names or positions.
+            pixel_max: the value of white, if the type and the test images do not show it.
+            names: what errors call the four arrays.
+
+        No training record changes the classes, the shape or how another record is read.
+
+        >>> images, labels = torch.rand(30, 1, 8, 8), torch.arange(30) % 2
+        >>> Data.from_tensors(images[:20], labels[:20], images[20:], labels[20:], classes=["no", "yes"]).shape
+        (1, 8, 8)
+        """
+        stored = from_array(as_array(x_train), names[0]), from_array(as_array(x_test), names[2])
+        y_train, y_test = np.atleast_1d(as_array(y_train)), np.atleast_1d(as_array(y_test))
+        _check_lengths(stored[0].values, y_train, names[0], names[1])
+        _check_lengths(stored[1].values, y_test, names[2], names[3])
+        y_train, y_test, listed = encode_labels(y_train, y_test, classes, (names[1], names[3]))
+        conversion = survey([look_at(stored[1], names[2], trust_channels=True)], names[2], pixel_max)
+        train, test = conversion(stored[0], names[0]), conversion(stored[1], names[2])
         if train.shape[1:] != test.shape[1:]:
             raise ValueError(
                 f"{names[0]} has H x W x C {train.shape[1:]} but {names[2]} has {test.shape[1:]}: "
                 "give both the same size"
             )
-        y_train, y_test, listed = encode_labels(y_train, y_test, classes, (names[1], names[3]))
-        return cls(Split.of(train, y_train), Split.of(test, y_test), listed)
+        data = cls(Split.of(train, y_train), Split.of(test, y_test), listed)
+        if pixel_max is None:
+            refuse_dark_training(data.train, data.test, names[0])
+        refuse_shared_records(
+            fingerprints(train, test), data.test, lambda row: f"{names[0]}[{row}]", lambda row: f"{names[2]}[{row}]"
+        )
+        return data
 
     @classmethod
-    def from_datasets(cls, train: Any, test: Any, *, classes: Sequence[object] | None = None) -> Data:
-        """From two map-style Datasets of (image, label). Each is checked in one pass, then read on demand."""
-        names = ("the training Dataset", "the test Dataset")
-        for dataset, name in zip((train, test), names, strict=True):
-            if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
-                raise ValueError(f"{name} is not map-style: Poisson sampling needs `len()` and access by index")
-            if len(dataset) == 0:
-                raise ValueError(f"{name} is empty: both splits need images")
-        shape = _DatasetReader(test, names[1], None)(0).shape
-        readers = _DatasetReader(train, names[0], shape), _DatasetReader(test, names[1], shape)
-        y_train, y_test, listed = encode_labels(readers[0].scan(), readers[1].scan(), classes, names)
-        return cls(Split.of(readers[0], y_train), Split.of(readers[1], y_test), listed)
+    def from_datasets(
+        cls, train: Any, test: Any, *, classes: Sequence[object] | None = None, pixel_max: float | None = None
+    ) -> Data:
+        """From two map-style Datasets of (image, label). Every record is checked, then read on demand.
+
+        An image is a tensor, an array or a Pillow image. The rest is as in `from_tensors`.
+
+        >>> records = [(torch.rand(1, 8, 8), row % 2) for row in range(30)]
+        >>> Data.from_datasets(records[:20], records[20:]).classes
+        ('0', '1')
+        """
+        from dpadv.data.datasets import load_datasets
+
+        return load_datasets(train, test, classes, pixel_max)
 
     def digest(self) -> str:
         """SHA-256 of every pixel, label and class name. It identifies the private data: never release it."""
@@ -153,35 +195,6 @@ class Data:
             for start in range(0, len(split), chunk):
                 digest.update(split.pixels(slice(start, start + chunk)).cpu().numpy().data)
         return digest.hexdigest()
-
-
-@dataclass(frozen=True)
-class _DatasetReader:
-    dataset: Any
-    name: str
-    shape: tuple[int, ...] | None
-
-    def __call__(self, row: int) -> np.ndarray:
-        return self._record(row)[0]
-
-    def scan(self) -> np.ndarray:
-        """Check every record, and return the labels."""
-        return np.array([self._record(row)[1] for row in range(len(self.dataset))])
-
-    def _record(self, row: int) -> tuple[np.ndarray, Any]:
-        name, record = f"record {row} of {self.name}", self.dataset[row]
-        if not isinstance(record, tuple | list) or len(record) != 2:
-            raise ValueError(f"{name} is a {type(record).__name__}, not a pair: return (image, label)")
-        image = to_uint8(channels_last(_as_array(record[0])[None], name), name)[0]
-        if self.shape is not None and image.shape != self.shape:
-            raise ValueError(f"{name} has H x W x C {image.shape}, the first test image {self.shape}: resize them")
-        return image, _as_array(record[1]).tolist()
-
-
-def _as_array(values: Any) -> np.ndarray:
-    if isinstance(values, Tensor):
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)
 
 
 def _check_lengths(images: Any, labels: Any, images_name: str, labels_name: str) -> None:

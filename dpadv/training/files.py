@@ -38,6 +38,14 @@ class RunFolder:
     def source(self) -> Path:
         return self.confidential / "source.json"
 
+    @property
+    def legacy_data(self) -> bool:
+        """Whether the run's data is read by the rules of dpadv 0.3, which it then has to be resumed with."""
+        try:
+            return bool(json.loads(self.source.read_bytes()).get("legacy", True))
+        except (OSError, ValueError):
+            return False
+
     def probe(self, epoch: int) -> Path:
         return self.confidential / "epochs" / f"{epoch:04d}.safetensors"
 

@@ -8,6 +8,7 @@ from time import monotonic
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from dpadv.privacy.accounting import round_up
 from dpadv.training.plan import Plan
 
 _EPSILON_SECONDS = 10  # the accountant takes about 0.1 s, so it is asked ahead and seldom
@@ -58,4 +59,4 @@ class ProgressBar:
 
 def rounded_up(epsilon: float) -> str:
     """Three decimals, never below the true value."""
-    return f"{math.ceil(round(epsilon * 1000, 6)) / 1000:g}"
+    return f"{round_up(math.ceil(round(epsilon * 1000, 6)) / 1000):g}"

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from dpadv.data import Data, load_data
+from dpadv.data import Data, reload_data
 from dpadv.models import BUILT_IN, names_code
 from dpadv.privacy.randomness import secret_rng
 from dpadv.training.checkpoint import load_checkpoint
@@ -61,10 +61,9 @@ class Run:
 
     def load_data(self, source: Data | str | Path | None = None) -> Data:
         """The data that the run trained on, from `source` if it has moved. Any other data is refused."""
-        source = source or self.source
-        if source is None:
+        if not (source or self.source):
             raise ValueError(f"{self.folder.root} was trained on data passed in from Python: pass the same data again")
-        data = source if isinstance(source, Data) else load_data(source, image_size=self._origin()["image_size"])
+        data = source if isinstance(source, Data) else reload_data(self._origin(), source)
         if data_digest(data) != load_checkpoint(self.folder.checkpoint).identity.data:
             raise ValueError(
                 f"{data.source or 'this'} is not the data that {self.folder.root} was trained on: give that"

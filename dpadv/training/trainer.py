@@ -88,7 +88,7 @@ class Trainer:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module  # the trainer reduces gradients itself, once a step
         self.device = pick_device(device)
-        self.data = _as_data(data)
+        self.data = _as_data(data, legacy=resume and RunFolder(Path(out or "").expanduser()).legacy_data)
         self.plan = make_plan(recipe if model is None else recipe.replace(model=CUSTOM_MODEL), len(self.data.train))
         self.recipe = self.plan.recipe
         self._folder = None if out is None else RunFolder(Path(out).expanduser())
@@ -206,8 +206,7 @@ class Trainer:
     def _train(self, train: Split, evaluator: Evaluator, data: Data, bar: ProgressBar) -> None:
         ranks, state, folder = self._ranks, self._state, self._folder
         if folder:
-            origin = {"source": data.source, "image_size": data.image_size}
-            ranks.from_leader(lambda: write_json(folder.source, origin))
+            ranks.from_leader(lambda: write_json(folder.source, data.origin))
         saved_at = self._save()
         training_mode(self.model, self.recipe)
         with held_signals(folder is not None) as signals:
@@ -304,11 +303,11 @@ class Trainer:
         return {**figures, "privacy_statement": privacy_statement(figures)}
 
 
-def _as_data(data: Data | str | Path | tuple[Any, Any]) -> Data:
+def _as_data(data: Data | str | Path | tuple[Any, Any], legacy: bool) -> Data:
     if isinstance(data, Data):
         return data
     if isinstance(data, str | Path):
-        return load_data(data)
+        return load_data(data, legacy=legacy)
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise ValueError("data must be a Data, a name, a path, or (train, test): accuracy needs a public test set")
     train, test = data

@@ -1,3 +1,4 @@
+import os
 import shutil
 import unicodedata
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dpadv.data import folders, load_data
+from dpadv.data import folders, limits, load_data, locate
 from tests.data.test_splits import COLOUR, GREY, LABELS, assert_same, make
 
 NAMES = ["chat noir", "dog", "été"]
@@ -121,3 +122,62 @@ def test_broken_folders_are_refused(tmp_path, monkeypatch, damage, cause, in_mem
     damage(write_folder(tmp_path))
     with pytest.raises(ValueError, match=cause):
         load_data(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda root: (root / "train/bird").symlink_to("gone"), "bird is a dangling link"),
+        (lambda root: (root / "test/bird").symlink_to("bird"), "bird is a dangling link"),
+        (lambda root: (root / "train/dog/a.png").symlink_to("gone"), r"a\.png is a dangling link"),
+        (lambda root: (root / "train/dog/again").symlink_to("."), "are one folder"),
+        (lambda root: (root / "train/wolf").symlink_to("dog"), "are one folder"),
+        (lambda root: os.mkfifo(root / "train/dog/pipe"), "not an ordinary file"),
+        (lambda root: (root / "train/bird.lnk").touch(), "Windows shortcut"),
+        (lambda root: (root / "Train").mkdir(), "both Train/ and train/"),
+        (lambda root: (root / "training").mkdir(), "both train/ and training/"),
+        (lambda root: (root / "TEST").mkdir(), "both TEST/ and test/"),
+        (lambda root: (root / "train/Dog").mkdir(), "'Dog' and 'dog', which may be one class"),
+        (lambda root: (root / "train/-1").mkdir(), "label -1"),
+    ],
+)
+def test_a_class_cannot_vanish_or_split(tmp_path, damage, cause):
+    damage(write_folder(tmp_path))
+    with pytest.raises(ValueError, match=cause):
+        load_data(tmp_path)
+
+
+def test_too_many_class_folders_are_refused_before_any_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CLASSES", 2)
+    with pytest.raises(ValueError, match="train has 3 classes, over the limit"):
+        load_data(write_folder(tmp_path, save=lambda image, path: path.touch()))
+
+
+@pytest.mark.parametrize("inside", [None, "", "unknown", "images"])
+def test_an_unlabelled_test_folder_gives_way_to_val(tmp_path, inside):
+    (write_folder(tmp_path, test="val") / "test" / (inside or "")).mkdir(parents=True)
+    if inside is not None:
+        save_png(GREY[0], tmp_path / "test" / inside / "0")
+    assert_same(load_data(tmp_path), expected(GREY))
+
+
+@pytest.mark.parametrize(
+    "suffix", [":Zone.Identifier", "\uf03aZone.Identifier", "Zone.Identifier", ":com.dropbox.attrs"]
+)
+def test_windows_streams_are_skipped(tmp_path, suffix):
+    for file in list(write_folder(tmp_path).rglob("*")):
+        file.with_name(file.name + suffix).write_text("[ZoneTransfer]\nZoneId=3\n")
+    assert_same(load_data(tmp_path), expected(GREY))
+
+
+def test_ones_own_folder_comes_before_the_built_in_set_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "digits" / "dp" / "confidential").mkdir(parents=True)  # a study's output
+    assert load_data("digits").source == "digits"
+    write_folder(tmp_path / "digits")
+    assert load_data("digits").source == str(tmp_path / "digits")
+    assert load_data(locate("builtin:digits")).source == "digits"
+    (tmp_path / "mnist" / "7").mkdir(parents=True)
+    save_png(GREY[0], tmp_path / "mnist" / "7" / "0")
+    with pytest.raises(ValueError, match="mnist has no train/ folder"):
+        load_data("mnist")

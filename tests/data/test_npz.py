@@ -75,3 +75,8 @@ def test_a_huge_array_is_refused_by_its_header(tmp_path):
         np.lib.format.write_array_header_1_0(member, {"descr": "|u1", "fortran_order": False, "shape": (2**30, 32, 32)})
     with pytest.raises(ValueError, match=r"x_train unpacks to 1024\.0 GiB, over the limit of 8 GiB"):
         load_data(path)
+
+
+def test_held_back_test_labels_give_way_to_val(tmp_path):
+    np.savez(tmp_path / "a.npz", **KERAS | {"y_test": np.full(4, -1)}, x_val=GREY[8:], y_val=LABELS[8:])
+    assert load_data(tmp_path / "a.npz").digest() == make().digest()

@@ -1,3 +1,5 @@
+import doctest
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import ChainDataset, TensorDataset
 
-from dpadv.data import Data, Split
+from dpadv.data import Data, Split, sources, splits
 
 RNG = np.random.default_rng(0)
 GREY = RNG.integers(0, 256, (12, 7, 9), np.uint8)
@@ -39,6 +41,7 @@ FORMS = {
     "int64": lambda x: x.astype(np.int64),
     "16-bit": lambda x: x.astype(np.uint16) * 257,
     "big-endian 16-bit": lambda x: (x.astype(np.uint16) * 257).astype(">u2"),
+    "8 bits in 16": lambda x: x.astype(np.uint16),
     "fortran order": np.asfortranarray,
     "channels last": lambda x: x.reshape(12, 7, 9, -1),
     "channels first": lambda x: x[:, None] if x.ndim == 3 else x.transpose(0, 3, 1, 2),
@@ -99,8 +102,6 @@ def test_given_classes_name_positions_or_fix_the_order():
         (GREY.astype(np.float32), LABELS, "x_train holds float32 values from 0 to 255"),
         (GREY / 128 - 1, LABELS, "x_train holds float64 values from -1"),
         (np.where(GREY[9, 0, 0] == GREY, np.nan, 0.5), LABELS, "NaN"),
-        (GREY // 128, LABELS, "read as black"),
-        (GREY.astype(np.uint16), LABELS, "read as black"),
         (GREY.astype(str), LABELS, "not pixels"),
         (GREY.reshape(12, -1), LABELS, "where the channels are"),
         (COLOUR[:, :3], LABELS, "where the channels are"),
@@ -155,3 +156,12 @@ def test_the_digest_sees_one_pixel_and_one_label():
     pixel[3, 0, 0] ^= 1
     label[3] = 1
     assert len({make().digest(), make(pixel).digest(), make(labels=label).digest()}) == 3
+
+
+def test_the_digest_is_the_one_that_earlier_runs_stored():
+    assert make(COLOUR).digest() == "76834a4dab986d3d3a9b176354140bded37319607759066a9bdfbcc91d331225"
+
+
+@pytest.mark.parametrize("module", [sources, splits])
+def test_the_examples_in_docstrings(module):
+    assert doctest.testmod(module).failed == 0
