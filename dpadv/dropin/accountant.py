@@ -11,8 +11,7 @@ from typing import Any
 
 from dpadv.gradients import PrivacyError
 from dpadv.privacy.accounting import calibrate_noise, check_accountant, history_epsilon, tally
-
-Entry = tuple[float, float, int]  # noise_multiplier, sample_rate, steps
+from dpadv.privacy.spending import NOTHING, Entry, Spending
 
 
 class Accountant:
@@ -21,6 +20,8 @@ class Accountant:
     def __init__(self) -> None:
         self.history: list[Entry] = []
         self._run = uuid.uuid4().hex  # tells a checkpoint of this run from one of another
+        self._earlier = NOTHING  # the part of `history` that came with the weights or from a checkpoint
+        self._split: tuple[list[Entry], Spending, Spending] = [], NOTHING, NOTHING
 
     @classmethod
     def mechanism(cls) -> str:
@@ -42,24 +43,32 @@ class Accountant:
     def __len__(self) -> int:
         return sum(steps for _, _, steps in self.history)
 
+    @property
+    def spent(self) -> Spending:
+        """`history`, with each step under the training that took it."""
+        if self._split[:2] != (self.history, self._earlier):  # every layer asks, and a schedule's history is long
+            self._split = list(self.history), self._earlier, self._earlier.after(self._run, self.history)
+        return self._split[2]
+
+    def inherit(self, spent: Spending) -> None:
+        """Add the steps of `spent` that `history` does not hold yet."""
+        before = self.spent
+        total = before.plus(spent)
+        if total.runs != before.runs:
+            self.history = total.history
+        self._earlier = Spending({run: steps for run, steps in total.runs.items() if run != self._run}, total.on_others)
+
     def state_dict(self) -> dict[str, Any]:
-        return {"history": list(self.history), "mechanism": self.method, "run": self._run}
+        earlier = self._earlier.to_json()
+        return {"history": list(self.history), "mechanism": self.method, "run": self._run, "earlier": earlier}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a saved history. Steps already taken stay spent, even on going back to an earlier checkpoint."""
         if "history" not in state_dict:
             raise ValueError("This is not an accountant's state: it has no 'history'.")
-        own, saved = _counts(self.history), _counts(state_dict["history"])
-        run = state_dict.get("run", repr(state_dict["history"]))
-        merged = saved | own if run == self._run else saved + own
-        self.history, self._run = [(*kind, steps) for kind, steps in merged.items()], run
-
-
-def _counts(history: Iterable[Entry]) -> Counter[tuple[float, float]]:
-    counts: Counter[tuple[float, float]] = Counter()
-    for noise_multiplier, sample_rate, steps in history:
-        counts[noise_multiplier, sample_rate] += steps
-    return counts
+        history = state_dict["history"]
+        earlier = Spending.from_json(state_dict["earlier"]) if "earlier" in state_dict else NOTHING
+        self.inherit(earlier.after(state_dict.get("run", repr(history)), history))
 
 
 class PLDAccountant(Accountant):

@@ -25,6 +25,7 @@ from dpadv.gradients import PrivacyError
 from dpadv.privacy.accounting import calibrate_noise
 from dpadv.privacy.adaptive import AdaptiveBound
 from dpadv.privacy.mechanism import world
+from dpadv.privacy.provenance import Custody
 
 CLIPPING = ("flat", "per_layer", "adaptive", "automatic")
 GRAD_SAMPLE_MODES = ("hooks", "functorch", "ew", "ghost", "no_op", "hooks_fsdp", "ghost_fsdp")
@@ -56,12 +57,16 @@ class PrivacyEngine:
         grad_sample_mode: str = "hooks",
         wrap_model: bool = True,
         shared_arguments: Collection[str | int] = (),
+        pretrained_on_others: bool = False,
         **options: Any,
     ) -> Any:
         """Returns (module, optimizer, data_loader), with the criterion third for a "ghost" mode.
 
         Every mode runs the same engine. `module` and a `criterion` module are changed in place: each
         then treats every example by itself. Adaptive clipping takes its settings from `options`.
+
+        What dpadv has already spent on the module's weights counts towards this engine's ε, unless
+        `pretrained_on_others` states that none of the people in this data were in that training's.
         """
         if grad_sample_mode not in GRAD_SAMPLE_MODES:
             raise ValueError(f"There is no grad_sample_mode {grad_sample_mode!r}. All are the same: leave it out.")
@@ -69,6 +74,9 @@ class PrivacyEngine:
         if isinstance(module, GradSampleModule):
             shared_arguments, module = shared_arguments or module.shared_arguments, module._module
         self.validate(module=module, optimizer=optimizer, data_loader=data_loader)
+        custody = Custody(module, self.accountant, pretrained_on_others)
+        if noise_multiplier > 0:
+            custody.incoming().check_private()
         loader = private_loader(data_loader, poisson_sampling)
         private_optimizer = DPOptimizer(
             optimizer,
@@ -85,6 +93,8 @@ class PrivacyEngine:
         model = GradSampleModule(
             module, batch_first=batch_first, loss_reduction=loss_reduction, shared_arguments=shared_arguments
         )
+        private_optimizer.custody = custody
+        custody.take()
         if noise_generator is not None:
             model.recorder.keys = loader.keys = private_optimizer.keys
         if "ghost" in grad_sample_mode:
@@ -97,25 +107,37 @@ class PrivacyEngine:
     def make_private_with_epsilon(
         self,
         *,
+        module: nn.Module,
         data_loader: DataLoader[Any],
         target_epsilon: float,
         target_delta: float,
         epochs: float,
         poisson_sampling: bool = True,
+        pretrained_on_others: bool = False,
         **options: Any,
     ) -> Any:
         """`make_private`, with the noise that brings this engine to (ε, δ) after `epochs`. More steps are refused."""
         loader = private_loader(data_loader, poisson_sampling)
         sample_rate, steps, sensitivity = loader.ledger.plan(epochs, loader.num_steps())
+        incoming = Custody(module, self.accountant, pretrained_on_others).incoming()
+        spent = self.accountant.spent.plus(incoming)
+        if incoming.runs:
+            spent.check_leaves_room(target_epsilon, target_delta, self.accountant.method)
         noise = sensitivity * calibrate_noise(
             epsilon=target_epsilon,
             delta=target_delta,
             sample_rate=sample_rate,
             steps=steps,
             accountant=self.accountant.method,
-            spent=self.accountant.history,
+            spent=spent.history,
         )
-        made = self.make_private(data_loader=loader, noise_multiplier=noise, **options)
+        made = self.make_private(
+            module=module,
+            data_loader=loader,
+            noise_multiplier=noise,
+            pretrained_on_others=pretrained_on_others,
+            **options,
+        )
         made[1].budget = Budget(target_epsilon, target_delta)
         made[1].budget.allow([*self.accountant.history, (noise / sensitivity, sample_rate, steps)])
         return made

@@ -22,6 +22,7 @@ from dpadv.privacy.adaptive import AdaptiveBound
 from dpadv.privacy.clipping import Clipping
 from dpadv.privacy.key_context import step_context
 from dpadv.privacy.mechanism import Mechanism, sum_over_ranks
+from dpadv.privacy.provenance import Custody
 from dpadv.privacy.randomness import subkey
 
 STATE_FORMAT = 1
@@ -71,6 +72,7 @@ class DPOptimizer(Optimizer):
         self._physical_batch = lambda: getattr(data_loader, "max_physical_batch_size", None)
         self.accountant: Accountant | None = None
         self.budget: Budget | None = None
+        self.custody: Custody | None = None
         self.step_hook: Callable[[DPOptimizer], None] | None = None
         self._skips: deque[bool] = deque()
         self._drop_partial_sum()
@@ -187,6 +189,8 @@ class DPOptimizer(Optimizer):
         mechanism.noise_multiplier = self._gradient_noise()
         mechanism.expected_batch_size = expected if self.loss_reduction == "mean" else 1
         if self.ledger and cost and self.accountant is not None:
+            if self.custody:
+                self.custody.before_step()
             if self.budget:
                 self.budget.check(self.accountant, *cost)
             # Before the update, so that an interruption can only overstate ε.
