@@ -8,7 +8,7 @@ from typer import Option, echo
 def budget(
     epsilon: Annotated[float | None, Option(help="Find the noise that gives this ε.")] = None,
     noise_multiplier: Annotated[float | None, Option(help="Find the ε that this noise, σ, gives.")] = None,
-    delta: Annotated[float, Option(help="δ, best kept below 1 / records.")] = 1e-5,
+    delta: Annotated[float | None, Option(help="δ.  [default: 1e-5, or 0.5 / records from 100,000 records]")] = None,
     records: Annotated[int | None, Option(min=1, help="Number of training records.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="Expected batch size.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Passes over the data.")] = None,
@@ -28,6 +28,8 @@ def budget(
         steps = epochs * round(records / batch_size if records and batch_size else 1 / sample_rate)  # as in training
     elif steps is None or epochs is not None:
         raise ValueError("give either --epochs or --steps")
+    if delta is None:  # 1e-5 would let whole records of a large set leak, so training lowers it too
+        delta = 0.5 / records if records is not None and records >= 100_000 else 1e-5
 
     from dpadv.privacy.accounting import calibrate_noise, compute_epsilon, round_up
 

@@ -11,3 +11,9 @@ def test_the_printed_noise_and_epsilon_are_rounded_up(capsys, target):
     printed = {key: float(value) for key, value in map(str.split, capsys.readouterr().out.splitlines())}
     assert printed["noise_multiplier"] >= calibrate_noise(epsilon=target, **run)
     assert compute_epsilon(noise_multiplier=printed["noise_multiplier"], **run) <= printed["epsilon"] <= target
+
+
+def test_the_default_delta_stays_below_one_over_the_records(capsys):
+    budget(noise_multiplier=1.0, records=10**6, batch_size=1000, epochs=1)
+    printed = capsys.readouterr()
+    assert "delta             5e-07" in printed.out and not printed.err
