@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 BLACK, WHITE = 0, 255
+_SAMPLED_SIDE = 2048  # of a larger picture, a sample of the pixels tells enough
 _FAINT = 32  # grey levels from the background, within which ink is as good as lost
 
 
@@ -20,6 +21,8 @@ class Ink(NamedTuple):
 
 def look_at_ink(colour: np.ndarray, opacity: np.ndarray) -> Ink:
     """From uint8 H x W x C and H x W."""
+    step = 1 + max(opacity.shape) // _SAMPLED_SIDE
+    colour, opacity = colour[::step, ::step], opacity[::step, ::step]
     visible = Image.fromarray(opacity > opacity.max() // 2)
     shades = as_image(colour).convert("L").histogram(visible)
     count = max(1, sum(shades))

@@ -17,6 +17,7 @@ from dpadv.training.ranks import Ranks
 
 Place = tuple[int, int, int, int]  # step, rank, position among the physical batches, and their size limit
 _MAX_READERS = 8
+_TRIAL_RECORDS = 32
 
 
 class Batch(NamedTuple):
@@ -81,3 +82,16 @@ class _KeyedReader(Dataset[Tensor]):
         indices, key = request
         with secret_rng(key, torch.device("cpu")):
             return self.split.pixels(indices)
+
+
+def refuse_unkeyed_randomness(split: Split) -> None:
+    """Refuse a Dataset whose items differ when they are read twice under one key."""
+    if split.in_memory:
+        return
+    request = list(range(min(len(split), _TRIAL_RECORDS))), Secrets().key("trial read")
+    if not torch.equal(_KeyedReader(split)[request], _KeyedReader(split)[request]):
+        raise ValueError(
+            "the training Dataset has a random generator or other state of its own, so what it does to one record "
+            "depends on the records read before it, which ε does not cover: draw from the global generators of torch, "
+            "numpy or Python, or seed yours for each item with `random.getrandbits(32)`"
+        )

@@ -32,7 +32,7 @@ from dpadv.training.checkpoint import (
 )
 from dpadv.training.evaluation import PUBLIC_KEY, Evaluator
 from dpadv.training.execution import Execution
-from dpadv.training.feed import Feed
+from dpadv.training.feed import Feed, refuse_unkeyed_randomness
 from dpadv.training.files import FORMAT_VERSION, RunFolder, folder_lock, write_atomically, write_json
 from dpadv.training.hardware import (
     BatchTooLarge,
@@ -91,6 +91,8 @@ class Trainer:
         self.data = _as_data(data, legacy=resume and RunFolder(Path(out or "").expanduser()).legacy_data)
         self.plan = make_plan(recipe if model is None else recipe.replace(model=CUSTOM_MODEL), len(self.data.train))
         self.recipe = self.plan.recipe
+        if self.recipe.private:
+            refuse_unkeyed_randomness(self.data.train)
         self._folder = None if out is None else RunFolder(Path(out).expanduser())
         self._seed, self._resume, self._progress, self._checkpoint_seconds = seed, resume, progress, checkpoint_seconds
         bf16 = trains_in_bf16(self.recipe.precision, self.device)

@@ -1,5 +1,6 @@
 """A test set that holds training records is refused, and chance duplicates are not."""
 
+import random
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import to_tensor
 
+from dpadv import Recipe, Trainer
 from dpadv.data import Data, load_data
 from tests.data.test_folders import write_folder
 
@@ -85,3 +87,26 @@ def test_a_random_transform_does_not_hide_a_copy(tmp_path):
 def test_splits_that_were_checked_can_be_put_together_freely():
     data = load_data("digits")
     assert len(Data(data.train, data.train.subset(slice(9)), data.classes).test) == 9
+
+
+class Flipped:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, row):
+        return IMAGES[row, :, :: -1 if self.draw() < 0.5 else 1], LABELS[row]
+
+
+def test_a_private_run_refuses_a_dataset_with_a_generator_of_its_own():
+    def trainer(draw, strategy="dp"):
+        data = Flipped(draw), list(zip(IMAGES[40:50], LABELS, strict=False))
+        return Trainer(Recipe.load("fast", strategy=strategy), data, device="cpu")
+
+    with pytest.raises(ValueError, match="generator or other state of its own"):
+        trainer(np.random.default_rng(0).random)
+    trainer(np.random.default_rng(0).random, "none")
+    for draw in (random.random, np.random.random, lambda: torch.rand(())):
+        trainer(draw)
