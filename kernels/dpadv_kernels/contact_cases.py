@@ -19,6 +19,7 @@ from dpadv_kernels.standardised import (
     Jacobian,
     add_pulled_back,
     centred_filters,
+    inverse_root_jacobian,
     standardised_dense_sq_norms,
     standardised_sq_norms,
 )
@@ -133,4 +134,5 @@ def _standardised(inputs: Inputs) -> list[Tensor]:
     jacobian = Jacobian(directions, *(inputs.normal(16, dtype=torch.float32) for _ in range(2)))
     add_pulled_back(grads, jacobian, out)
     norms = standardised_sq_norms(a, g, jacobian, window), standardised_dense_sq_norms(grads, jacobian)
-    return [directions, sq_lengths, out, *norms]
+    usual = inverse_root_jacobian(inputs.normal(*shape, dtype=torch.float32), 1.5, 20.0)
+    return [directions, sq_lengths, usual.scale, usual.radial, out, *norms]

@@ -132,8 +132,9 @@ def _forward_kernel(
         variance = _group_sums(sq_total, layout, BLOCK_C) / layout.group / layout.pixels - offset * offset
         mean, gain = shift + offset, tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps)
         statistics += image * 2 * layout.channels + c
-        tl.store(statistics, mean, owned & (share == 0))
-        tl.store(statistics + layout.channels, gain, owned & (share == 0))
+        if share == 0:
+            tl.store(statistics, mean, owned)
+            tl.store(statistics + layout.channels, gain, owned)
         if weight is not None:
             gain *= tl.load(weight + c, owned, 0.0).to(tl.float32)
         level = tl.zeros_like(gain) if bias is None else tl.load(bias + c, owned, 0.0).to(tl.float32)
