@@ -46,12 +46,13 @@ def _by_dtype(tensors: Sequence[Tensor]) -> dict[torch.dtype, list[int]]:
 @triton.jit
 def _read_source(entry: tl.tensor, ELEMENT: tl.constexpr, ALIGNED: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Return a tensor's address, row stride and width."""
-    address, stride, width = tl.load(entry + _ADDRESS), tl.load(entry + _ROW_STRIDE), tl.load(entry + _WIDTH)
+    data = tl.load(entry + _ADDRESS).to(tl.pointer_type(ELEMENT))
+    stride, width = tl.load(entry + _ROW_STRIDE), tl.load(entry + _WIDTH)
     if ALIGNED:
         # This changes no value. It shows the compiler that a thread can load 16 bytes at once.
         VECTOR: tl.constexpr = 128 // ELEMENT.primitive_bitwidth
-        address, stride, width = address // 16 * 16, stride // VECTOR * VECTOR, width // VECTOR * VECTOR
-    return address.to(tl.pointer_type(ELEMENT)), stride, width
+        data, stride, width = tl.multiple_of(data, 16), stride // VECTOR * VECTOR, width // VECTOR * VECTOR
+    return data, stride, width
 
 
 def sq_norms(rows: Sequence[Tensor]) -> Tensor:

@@ -63,6 +63,7 @@ def step(rows: Sequence[Sequence[Tensor]], state: Tensor, std: float, scale: flo
         momentum=momentum,
         moments=moments,
         SLOTS=2 if moments else 1 if momentum else 0,
+        maxnreg=168,  # Left to itself, Triton 3.9's assembler spills to fit more programs.
     )
 
 
