@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dpadv.gradients import channels_last_ops, map_examples, plain_calls
+from dpadv.attacks.functions import Function, Model, as_module, thawed
+from dpadv.attacks.outputs import Outputs, Reader
+from dpadv.gradients import PrivacyError, channels_last_ops, map_examples, plain_calls
 from dpadv.gradients.channels_last import safe_pooling
-from dpadv.internals import has_forward_hooks
+from dpadv.internals import has_forward_hooks, own_buffers, own_parameters
 
 # Stock layers that, in eval mode, work on each row alone however they are configured.
 _ROWWISE_LAYERS = frozenset(
@@ -22,19 +24,35 @@ _ROWWISE_LAYERS = frozenset(
 )
 
 
-@dataclass(frozen=True)
 class Victim:
-    """A model as a function from inputs to logits."""
+    """A model as a function from inputs to predictions."""
 
-    model: nn.Module
-    rowwise: bool
+    def __init__(self, model: nn.Module, rowwise: bool) -> None:
+        self.model, self.rowwise, self._read = model, rowwise, Reader(model)
+        self._dtypes: dict[torch.dtype, torch.dtype] = {}
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Outputs:
+        """`dtype` is that of the user's inputs, if `x` has been widened since."""
+        if (dtype := dtype or x.dtype) not in self._dtypes:
+            self._dtypes[dtype] = input_dtype(self.model, dtype)
+        x = x.to(self._dtypes[dtype])
         if self.rowwise:
             with channels_last_ops(x):
-                return _logits(self.model(x))
-        (logits,), _ = map_examples(self.model, lambda one: _logits(self.model(one)), [x.unsqueeze(1)], None)
-        return logits[:, 0] if logits.dim() > 2 else logits  # a model may squeeze its batch of one
+                return self._read(x)
+        seen: list[Outputs] = []
+
+        def one(example: Tensor) -> tuple[Tensor, ...]:
+            seen.append(outputs := self._read(example))
+            return (outputs.raw,) if outputs.logits is outputs.raw else (outputs.raw, outputs.logits)
+
+        tensors, _ = map_examples(self.model, one, [x.unsqueeze(1)], None)
+        if len({(outputs.ending, outputs.half) for outputs in seen}) > 1:
+            raise PrivacyError(
+                "The model's last op or its precision differs between examples, so one would change how another is "
+                "attacked. Make every branch end in the same layer."
+            )
+        predictions = [tensor.squeeze(1) for tensor in tensors]
+        return replace(seen[0], raw=predictions[0], logits=predictions[-1])
 
     def laid_out(self, x: Tensor) -> Tensor:
         """Images as channels_last, which is faster. Other models get that from the engine, where it is safe."""
@@ -42,17 +60,54 @@ class Victim:
 
 
 @contextmanager
-def as_victim(model: nn.Module) -> Iterator[Victim]:
-    model = getattr(model, "_module", model)  # from under a GradSampleModule
+def as_victim(model: Model) -> Iterator[Victim]:
+    module = as_module(getattr(model, "_module", model))  # from under a GradSampleModule
+    with in_eval_mode(module), outside_inference(module):
+        rowwise = _is_rowwise(module)
+        with plain_calls(), grey_filters_channels_last(module) if rowwise else _safe_if_relaid(module):
+            yield Victim(module, rowwise)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
     modes = [(layer, layer.training) for layer in model.modules()]
     try:
-        model.eval()
-        rowwise = _is_rowwise(model)
-        with plain_calls(), grey_filters_channels_last(model) if rowwise else _safe_if_relaid(model):
-            yield Victim(model, rowwise)
+        for part in model.used if isinstance(model, Function) else (model,):
+            with suppress(NotImplementedError):  # an exported program's mode is fixed
+                part.eval()
+        yield
     finally:
         for layer, training in modes:
-            layer.training = training
+            if layer.training != training:
+                layer.training = training
+
+
+def input_dtype(model: nn.Module, given: torch.dtype) -> torch.dtype:
+    """The dtype in which to feed floats to the model: that of its weights, if they agree."""
+    dtypes = {param.dtype for param in model.parameters() if param.is_floating_point()}
+    if len(dtypes) != 1 or not given.is_floating_point:
+        return given
+    # A function may convert its inputs itself, so only NumPy's float64 is taken for an accident.
+    return dtypes.pop() if not isinstance(model, Function) or given == torch.float64 else given
+
+
+@contextmanager
+def outside_inference(model: nn.Module) -> Iterator[None]:
+    """Lend the model ordinary copies of the tensors that it made or loaded in inference mode."""
+    stores = [store for layer in model.modules() for store in (own_parameters(layer), own_buffers(layer), vars(layer))]
+    frozen: list[tuple[dict[str, Any], str, Any]] = [
+        (store, name, value)
+        for store in stores
+        for name, value in store.items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.is_inference()
+    ]
+    try:
+        for store, name, value in frozen:
+            store[name] = thawed(value)
+        yield
+    finally:
+        for store, name, value in frozen:
+            store[name] = value
 
 
 def _safe_if_relaid(model: nn.Module) -> AbstractContextManager[Any]:
@@ -83,10 +138,3 @@ def _is_rowwise(model: nn.Module) -> bool:
     if vars(type(model)).get("rowwise"):  # not inherited: a subclass may change forward
         return True
     return type(model) in _ROWWISE_LAYERS and all(map(_is_rowwise, model.children()))
-
-
-def _logits(output: Any) -> Tensor:
-    logits = getattr(output, "logits", output)
-    if not isinstance(logits, Tensor):
-        raise ValueError(f"The model returned a {type(output).__name__}, but an attack needs logits: wrap the model.")
-    return logits

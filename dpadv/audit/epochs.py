@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dpadv.attacks.outputs import undo_softmax
 from dpadv.audit.intervals import Estimate, mean_difference, share_true
 from dpadv.audit.scores import confidence_scores, cross_entropy
 from dpadv.audit.thresholds import Guesses, held_out_attack, pair_up
@@ -25,7 +26,7 @@ class Epoch:
 
 
 def audit_epoch(probe: Probe) -> Epoch:
-    train_logits, test_logits = probe.train_logits.float().numpy(), probe.test_logits.float().numpy()
+    train_logits, test_logits = (undo_softmax(each).float().numpy() for each in (probe.train_logits, probe.test_logits))
     train_labels, test_labels = probe.train_labels.numpy(), probe.test_labels.numpy()
     if not (np.isfinite(train_logits).all() and np.isfinite(test_logits).all()):
         return Epoch(probe.epoch, None, None, None, None)

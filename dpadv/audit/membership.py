@@ -88,6 +88,16 @@ def attack_scores(
     if adversarial_logits is not None:
         scores["adversarial_confidence"] = confidence_scores(adversarial_logits)
         scores["adversarial_loss"] = true_label_log_odds(adversarial_logits, labels)
+    return scores | loss_scores(log_odds, None, references)
+
+
+def loss_scores(
+    log_odds: np.ndarray, adversarial: np.ndarray | None, references: tuple[np.ndarray, np.ndarray] | None
+) -> dict[str, np.ndarray]:
+    """The attacks that need only how well each record is fitted, and so suit any task."""
+    scores = {"loss": log_odds}
+    if adversarial is not None:
+        scores["adversarial_loss"] = adversarial
     if references is not None:
         scores["lira"] = lira_scores(log_odds, *references)
         scores["rmia"] = rmia_scores(log_odds, *references)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
+from dpadv.attacks.evaluation import SAMPLE_ROWS, Attack, device_of, run_attack, suited, targets_for
+from dpadv.attacks.functions import Function, Model, as_module
+from dpadv.attacks.losses import as_classes
+from dpadv.attacks.outputs import Reader, widened
+from dpadv.attacks.targets import Reading, Task, as_tensor
+from dpadv.attacks.victim import in_eval_mode, input_dtype
 from dpadv.audit.cache import NO_CACHE, Cache
 from dpadv.data import Split
+from dpadv.gradients import plain_calls
 
-Attack = Callable[[nn.Module, Tensor, Tensor], Tensor]
 BatchWork = Callable[[nn.Module, Tensor, Tensor], np.ndarray]
 
 BATCH_SIZE = 256
@@ -25,7 +31,7 @@ BATCH_VALUES = 3 * 2**20
 
 @dataclass(frozen=True)
 class Records:
-    """Labels, and a reader of the inputs in given rows, so that the inputs need not fit in memory."""
+    """Labels as they were given, and a reader of the inputs in some rows, which need not all fit in memory."""
 
     labels: np.ndarray
     read: Callable[[Tensor], Tensor]
@@ -35,18 +41,21 @@ class Records:
 
     def subset(self, rows: np.ndarray) -> "Records":
         chosen = torch.from_numpy(rows)
-        return Records(self.labels[rows], lambda positions: self.read(chosen[positions]))
+        return replace(self, labels=self.labels[rows], read=lambda positions: self.read(chosen[positions]))
 
-    def batches(self, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+        """Inputs and labels, ready for a model that `in_float32` gave."""
         size = int(np.clip(BATCH_VALUES // self.read(torch.tensor([0])).numel(), 1, BATCH_SIZE))
         for rows in torch.arange(len(self)).split(size):
-            inputs = self.read(rows).to(device)
+            inputs = self.read(rows)
+            inputs = inputs.to(device_of(model, inputs.device))
             if inputs.dtype == torch.uint8:
                 inputs = inputs / 255
-            yield (
-                inputs.float() if inputs.is_floating_point() else inputs,
-                torch.from_numpy(self.labels)[rows].to(device),
-            )
+            if inputs.dtype == torch.float64 and next(model.parameters(), None) is None:
+                inputs = inputs.float()
+            elif inputs.is_floating_point():
+                inputs = inputs.to(input_dtype(model, inputs.dtype))
+            yield inputs, torch.from_numpy(self.labels)[rows].to(inputs.device)
 
 
 def as_records(data: Any, name: str) -> Records:
@@ -55,13 +64,12 @@ def as_records(data: Any, name: str) -> Records:
     if isinstance(data, Split):
         labels, read = data.labels.numpy(), data.images
     elif isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[0], Tensor | np.ndarray):
-        inputs = torch.as_tensor(data[0]).detach()
-        labels = np.asarray(data[1].tolist() if isinstance(data[1], Tensor) else data[1])
+        inputs, labels = as_tensor(data[0], "inputs").detach(), _as_array(data[1], name)
         if len(inputs) != len(labels):
             raise ValueError(f"The {name} have {len(inputs)} inputs but {len(labels)} labels. Give one for each.")
         read = inputs.__getitem__
     elif hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
-        labels = np.array([np.asarray(data[row][1]).tolist() for row in range(len(data))])
+        labels = _as_array([_as_array(data[row][1], name) for row in range(len(data))], name)
 
         def read(rows: Tensor) -> Tensor:
             return torch.stack([torch.as_tensor(data[row][0]) for row in rows.tolist()])
@@ -73,14 +81,17 @@ def as_records(data: Any, name: str) -> Records:
         )
     if len(labels) == 0:
         raise ValueError(f"There are no {name}, so there is nothing to measure. Pass at least one record.")
-    if labels.dtype.kind not in "biuf" or labels.size != len(labels) or (labels % 1).any() or labels.min() < 0:
-        raise ValueError(f"The labels of the {name} are not class numbers. Give one whole number, 0 or more, for each.")
-    return Records(labels.astype(np.int64).ravel(), read)
+    return Records(labels, read)
+
+
+def _as_array(labels: Any, name: str) -> np.ndarray:
+    tensor = as_tensor(labels, f"labels of the {name}")
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 @contextmanager
-def in_float32(model: nn.Module) -> Iterator[nn.Module]:
-    """A frozen float32 copy of the model in eval mode, with autocast and TF32 off.
+def in_float32(model: Model) -> Iterator[nn.Module]:
+    """A frozen float32 copy of the model in eval mode, with autocast and TF32 off. A function keeps its own dtypes.
 
     Rounding hides gradients from an attack, and ties the scores of records.
     """
@@ -90,52 +101,67 @@ def in_float32(model: nn.Module) -> Iterator[nn.Module]:
     try:
         for switch in switches:
             switch.fp32_precision = "ieee"
-        with torch.autocast(device_of(model).type, enabled=False):
-            yield copy.deepcopy(model).float().eval().requires_grad_(False)
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            exact = as_module(model)
+            if not isinstance(exact, Function):
+                exact = copy.deepcopy(exact).float().requires_grad_(False)
+            with in_eval_mode(exact), plain_calls():
+                yield exact
     finally:
         for switch, precision in zip(switches, usual, strict=True):
             switch.fp32_precision = precision
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
-
-
-def map_batches(work: BatchWork, model: nn.Module, records: Records, cache: Cache = NO_CACHE) -> np.ndarray:
+def map_batches(work: BatchWork, model: Model, records: Records, cache: Cache = NO_CACHE) -> np.ndarray:
     """The results of `work` on a float32 copy of the model, for all records. Each batch's is cached."""
     with in_float32(model) as exact:
-        batches = enumerate(records.batches(device_of(exact)))
+        batches = enumerate(records.batches(exact))
         return np.concatenate(
             [cache.array(f"batch {number}", partial(work, exact, *batch)) for number, batch in batches]
         )
 
 
-def predict(model: nn.Module, records: Records, attack: Attack | None = None, cache: Cache = NO_CACHE) -> np.ndarray:
-    """Logits [N, K] on the records, or on the attack's versions of them."""
+def reading_of(model: Model, *sides: Records, asked: Task | None = None) -> Reading:
+    """What the model's outputs and the records' labels mean. All the `sides` pose one task."""
+    with in_float32(model) as exact, torch.no_grad():
+        sample, _ = next(sides[0].subset(np.arange(min(len(sides[0]), SAMPLE_ROWS))).batches(exact))
+        readings = {Reading.of(Reader(exact), sample, torch.from_numpy(side.labels), asked) for side in sides}
+    # One side of a multi-label set may by chance hold one label a row, and one side of a regression only 0 and 1.
+    return max(readings, key=lambda reading: ("classes", "binary", "regression").index(reading.task))
+
+
+def predict(
+    model: Model,
+    records: Records,
+    attack: Attack | None = None,
+    cache: Cache = NO_CACHE,
+    reading: Reading | None = None,
+) -> np.ndarray:
+    """Logits [N, K, ...] on the records, or on the attack's versions of them. One logit comes as two: no and yes."""
+    known = reading or reading_of(model, records)
 
     def logits(exact: nn.Module, inputs: Tensor, labels: Tensor) -> np.ndarray:
-        return checked_logits(exact, attack(exact, inputs, labels) if attack else inputs, labels).numpy(force=True)
+        if attack is not None:
+            inputs = run_attack(suited(attack, known), exact, inputs, targets_for(attack, known, exact, inputs, labels))
+        return checked_logits(exact, inputs, known).numpy(force=True)
 
-    outputs = map_batches(logits, model, records, cache)
-    if outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1):  # The model ends in a softmax.
-        return np.log(np.maximum(outputs, np.finfo(outputs.dtype).tiny))
-    return outputs
+    return map_batches(logits, model, records, cache)
 
 
 @torch.no_grad()
-def checked_logits(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    logits = model(inputs)
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ValueError(f"The model returned {found}. Wrap it so that it returns logits [N, classes], classes >= 2.")
-    if labels.max() >= logits.shape[1]:
-        raise ValueError(
-            f"A record has the label {int(labels.max())}, but the model has {logits.shape[1]} outputs. "
-            "Number the classes from 0, as in training."
-        )
+def checked_logits(model: nn.Module, inputs: Tensor, reading: Reading) -> Tensor:
+    logits = class_logits(model, reading, inputs)
     if not logits.isfinite().all():
         raise ValueError(
             "The model's logits hold NaN or infinity, so no figure would mean anything. "
             "If the training diverged, train again with a lower learning rate."
         )
     return logits
+
+
+def class_logits(model: nn.Module, reading: Reading, inputs: Tensor) -> Tensor:
+    """The model's logits in float32 or better: [N, classes] wherever each record has one class."""
+    logits = widened(reading.logits(Reader(model)(inputs)))
+    if max(reading.shape, default=1) == reading.shape.numel():
+        logits = logits.reshape(len(logits), -1)
+    return as_classes(logits) if reading.has_one_logit else logits

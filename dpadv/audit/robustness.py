@@ -1,6 +1,6 @@
 """Accuracy under FGSM, PGD and AutoAttack, and against the radius."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,11 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpadv.attacks import FGSM, PGD, survives
+from dpadv.attacks import FGSM, PGD
+from dpadv.attacks.evaluation import survivors
+from dpadv.attacks.functions import Model
+from dpadv.attacks.objective import task_asked_by
+from dpadv.attacks.region import Bound
+from dpadv.attacks.targets import Reading, is_right
 from dpadv.audit.autoattack import attack_names, survives_autoattack, why_not
 from dpadv.audit.cache import NO_CACHE, Cache
 from dpadv.audit.intervals import Estimate, proportion, share_true
-from dpadv.audit.records import BatchWork, Records, as_records, map_batches, predict
+from dpadv.audit.records import BatchWork, Records, as_records, map_batches, predict, reading_of
 from dpadv.training.evaluation import PUBLIC_KEY
 
 CURVE_SCALES = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
@@ -25,7 +30,7 @@ MASKING_GAPS = (0.02, 0.10)
 
 @dataclass(frozen=True)
 class CurvePoint:
-    radius: float
+    radius: float | list[float]
     accuracy: Estimate
 
 
@@ -54,7 +59,7 @@ class Robustness:
 
 
 def audit_robustness(
-    model: nn.Module,
+    model: Model,
     test: Any,
     attack: PGD,
     *,
@@ -62,9 +67,20 @@ def audit_robustness(
     max_records: int | None = None,
     cache: Cache = NO_CACHE,
 ) -> Robustness:
-    """Measure accuracy on `test` (in any form that `audit_membership` takes) within the attack's radius.
+    """Measure a classifier's accuracy within the attack's radius, and at smaller and larger radii.
 
-    AutoAttack runs on `autoattack` of the images. Wherever only some are used, they are a fixed random draw.
+    Args:
+        model, test: in any form that `audit_membership` takes. With several labels for a record, all must be right.
+        attack: a `PGD` or a subclass. FGSM is run too, with its radius, bounds and loss.
+        autoattack: how many of the images AutoAttack runs on.
+        max_records: attack at most this many. Wherever only some are used, they are a fixed random draw.
+        cache: for `audit_run`, which ties it to one model, recipe and data set.
+
+    A record counts only if the model is right on it when clean and after every restart.
+
+    >>> test = torch.tensor([[0.1], [0.45]]), [0, 0]
+    >>> audit_robustness(lambda x: x - 0.5, test, PGD(0.1, 0.05, 5)).pgd.value
+    0.5
     """
     if autoattack < 0 or (max_records is not None and max_records < 1):
         raise ValueError(f"Got autoattack={autoattack} and max_records={max_records}. Give numbers of test images.")
@@ -72,35 +88,41 @@ def audit_robustness(
         raise ValueError(f"The attack is a {type(attack).__name__}. Give a PGD: FGSM at its radius is run as well.")
     records = shuffled(as_records(test, "test records"), max_records)
     cache = cache.within("robustness", attack, len(records))
-    logits = predict(model, records)
-    clean = logits.argmax(axis=1) == records.labels
+    reading = reading_of(model, records, asked="binary" if task_asked_by(attack.loss) == "binary" else None)
+    reading.require_hard(given := torch.from_numpy(records.labels))
+    logits, labels = predict(model, records, reading=reading), reading.labels(given)
+    clean = is_right(torch.from_numpy(logits), labels).numpy()
 
-    def survivors(name: str, check: BatchWork, alive: np.ndarray) -> np.ndarray:
+    def under(attack: PGD) -> BatchWork:
+        return partial(_survives, reading, attack)
+
+    def passing(name: str, check: BatchWork, alive: np.ndarray) -> np.ndarray:
         """Which of the first len(alive) images are alive and pass the check."""
         rows, result = np.flatnonzero(alive), alive.copy()
         if len(rows):
             result[rows] = map_batches(check, model, records.subset(rows), cache.within(name, rows.tobytes()))
         return result
 
-    fgsm = survivors("fgsm", partial(_survives, FGSM(attack.radius, attack.norm, attack.bounds)), clean)
-    pgd = survivors("pgd", partial(_survives, attack), clean)
+    fgsm = passing("fgsm", under(FGSM(attack.radius, attack.norm, attack.bounds, loss=attack.loss)), clean)
+    pgd = passing("pgd", under(attack), clean)
 
     alive = clean[:CURVE_IMAGES]
-    curve = [CurvePoint(0.0, share_true(alive))]
+    curve = [CurvePoint(_plain(attack.radius * 0.0), share_true(alive))]
     for scale in CURVE_SCALES:
         # The balls are nested: an image that fell at a smaller radius has fallen at this one too.
         if scale == 1:
             alive = alive & pgd[:CURVE_IMAGES]
         else:
-            scaled = replace(attack, radius=attack.radius * scale, step_size=attack.step_size * scale, restarts=1)
-            alive = survivors(f"curve {scale}", partial(_survives, scaled), alive)
-        curve.append(CurvePoint(attack.radius * scale, share_true(alive)))
+            scaled = attack.replace(radius=attack.radius * scale, step_size=attack.step_size * scale, restarts=1)
+            alive = passing(f"curve {scale}", under(scaled), alive)
+        curve.append(CurvePoint(_plain(attack.radius * scale), share_true(alive)))
 
     example, num_classes, auto = records.read(torch.tensor([0])), logits.shape[1], None
-    skipped = why_not(example, attack.bounds) if autoattack else "no images were given to it (--autoattack)"
+    skipped = why_not(example, attack, labels) if autoattack else "no images were given to it (--autoattack)"
     if not skipped:
-        check = partial(survives_autoattack, radius=attack.radius, norm=attack.norm, num_classes=num_classes)
-        alive, under_pgd = survivors("autoattack", check, clean[:autoattack]), pgd[:autoattack]
+        radius = torch.as_tensor(attack.radius, dtype=torch.float64).max().item()
+        check = partial(survives_autoattack, reading=reading, radius=radius, norm=attack.norm, num_classes=num_classes)
+        alive, under_pgd = passing("autoattack", check, clean[:autoattack]), pgd[:autoattack]
         auto = AutoAttackResult(
             images=len(alive),
             attacks=attack_names(num_classes, attack.norm, min(example.shape[2:])),
@@ -110,7 +132,7 @@ def audit_robustness(
         )
 
     return Robustness(
-        attack={name: getattr(attack, name) for name in ("norm", "radius", "step_size", "steps", "restarts")},
+        attack={name: _plain(getattr(attack, name)) for name in ("norm", "radius", "step_size", "steps", "restarts")},
         images=len(records),
         clean=share_true(clean),
         fgsm=share_true(fgsm),
@@ -134,6 +156,14 @@ def shuffled(records: Records, limit: int | None) -> Records:
     return records.subset(np.random.default_rng(0).permutation(len(records))[:limit])
 
 
-def _survives(attack: PGD, model: nn.Module, images: Tensor, labels: Tensor) -> np.ndarray:
+def _survives(reading: Reading, attack: PGD, model: nn.Module, images: Tensor, labels: Tensor) -> np.ndarray:
+    def read(rows: Tensor) -> tuple[Tensor, Tensor]:
+        return images[rows], labels[rows]
+
     # The test set is public, so the starts may be too, and the figure is then the same on every run.
-    return survives(model, images, labels, attack, key=PUBLIC_KEY).numpy(force=True)
+    return survivors(model, read, len(images), attack, len(images), PUBLIC_KEY, reading=reading).numpy()
+
+
+def _plain(setting: Bound) -> Any:
+    """A setting as JSON can hold it."""
+    return setting.squeeze().tolist() if isinstance(setting, Tensor) else setting

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,8 @@ from torch import nn
 
 from dpadv import FGSM, PGD, robust_accuracy
 from dpadv.attacks import kl_divergence, margin, survives
+from dpadv.replay import Replayed
+from dpadv_kernels import stream_state
 from tests import zoo
 
 KEY = b"k" * 32
@@ -132,3 +136,87 @@ def test_a_grey_model_is_attacked_in_channels_last_and_keeps_its_own_layout():
     PGD(0.1, 0.05, 1)(model, torch.rand(2, 1, 6, 6), torch.arange(2))
     assert seen[0].is_contiguous(memory_format=torch.channels_last)
     assert model.weight.stride() == strides and torch.equal(model.weight, weight)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: F.cross_entropy(z - z.mean(0), y, reduction="none") + z[:, 0],
+        lambda z, y: F.cross_entropy(z, y, reduction="none") * z.sum().sign(),
+        lambda z, y: z[torch.arange(len(y)), y] * float(z.detach().sum()),
+    ],
+    ids=["centred", "signed", "through a float"],
+)
+@pytest.mark.filterwarnings("ignore::dpadv.gradients.SlowPathWarning")
+def test_a_loss_that_mixes_rows_sees_each_example_alone(loss):
+    model, (x, y) = nn.Sequential(nn.Flatten(), nn.Linear(50, 3)), batch()
+    attack = PGD(0.1, 0.05, 3, bounds=None, random_start=False, restarts=2, loss=loss)
+    x[0] = 100
+    alone = torch.cat([attack(model, x[row : row + 1], y[row : row + 1]) for row in range(len(x))])
+    assert torch.equal(attack(model, x, y), alone) and (alone != x).flatten(1).any(1).all()
+
+
+def test_a_loss_that_holds_other_examples_rows_is_refused():
+    model, (x, y) = cnn().eval(), batch()
+    clean = model(x).detach()
+    with pytest.raises(ValueError, match="pass that as the targets"):
+        PGD(0.1, 0.05, 1, loss=lambda z, _: (z - clean).square().sum(1))(model, x, y)
+
+
+def test_a_users_loss_gets_the_models_own_outputs():
+    model, (x, y) = nn.Sequential(nn.Flatten(), nn.Linear(50, 1), nn.Sigmoid(), nn.Flatten(0)), batch()
+    y = (y > 0).double().numpy()
+    assert torch.equal(FGSM(0.1, loss=nn.BCELoss(reduction="none"))(model, x, y), FGSM(0.1)(model, x, y))
+
+
+def test_restarts_of_a_targeted_attack_keep_the_hits():
+    model, (x, y) = nn.Sequential(nn.Flatten(), nn.Linear(50, 3)), batch(40)
+    attacks = (PGD(0.5, 0, 0, restarts=n, loss=lambda z, y: -margin(z, y)) for n in (1, 8))
+    once, often = (model(attack(model, x, y, key=KEY)).argmax(1) == y for attack in attacks)
+    assert not (once & ~often).any() and often.sum() > once.sum()
+
+
+@dataclass(frozen=True)
+class Shifted(PGD):
+    shift: float = 0.0
+
+    def perturb(self, model, x, y, stream, scale=1.0, rows=None):
+        return x + self.shift
+
+
+class Called(PGD):
+    def __init__(self, shift):
+        super().__init__(0.1, 0.1, 1, bounds=None)
+        self.shift = shift
+
+    def __call__(self, model, x, y):
+        return x + self.shift
+
+
+@pytest.mark.parametrize(
+    "attack", [Shifted(0.1, 0.1, 1, bounds=None, restarts=2, shift=-5), Called(-5), lambda model, x, y: x.sub_(5)]
+)
+def test_survives_runs_the_attack_that_it_was_given(attack):
+    x = torch.arange(0.5, 10)[:, None]
+    assert torch.equal(survives(lambda x: x, x, [1] * 10, attack), x[:, 0] > 5)
+
+
+def test_replace_keeps_the_type_and_checks_the_settings():
+    assert Called(3).replace(radius=0.2).shift == 3 and FGSM(0.1).replace(radius=0.2) == FGSM(0.2)
+    for changes, message in [({"radius": -1}, "0 or more"), ({"eps": 1}, "no setting 'eps'")]:
+        with pytest.raises(ValueError, match=message):
+            FGSM(0.1).replace(**changes)
+
+
+@pytest.mark.filterwarnings("error::dpadv.replay.ReplayWarning")
+@pytest.mark.parametrize("loss", [None, lambda z, y: (z - y).abs()])
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_perturb_can_be_recorded_whatever_the_task(dtype, norm, loss):
+    model = zoo.Net(lambda m, x: (m.cnn(x).softmax(1), x.flatten(1)), cnn=cnn()).to(dtype)
+    attack = PGD(torch.tensor([0.1, 0.2]), 0.05, 2, norm, restarts=2, loss=loss)
+    replayed = Replayed(lambda x, y, stream: attack.perturb(model, x, y, stream), model.eval())
+    for _ in range(7):
+        x, y = batch()[0].to(dtype), torch.rand(8, 3).softmax(1)
+        expected = attack.perturb(model, x, y, stream_state(KEY, x.device))
+        assert torch.equal(replayed(x, y, stream_state(KEY, x.device)), expected)

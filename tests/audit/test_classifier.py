@@ -105,8 +105,7 @@ def test_the_model_is_audited_in_eval_mode_and_left_as_it_was():
         ((MEMBERS[0], MEMBERS[1] + 0.5), "not class numbers"),
         ((MEMBERS[0], MEMBERS[1] - 1), "not class numbers"),
         ((MEMBERS[0], MEMBERS[1].numpy().astype(str)), "not class numbers"),
-        ((MEMBERS[0], nn.functional.one_hot(MEMBERS[1])), "not class numbers"),
-        ((MEMBERS[0], MEMBERS[1] + 2), "No class has both"),
+        ((MEMBERS[0], nn.functional.one_hot(MEMBERS[1], 3)), "one class number for each example"),
         ((MEMBERS[0] * torch.nan, MEMBERS[1]), "NaN"),
         (DataLoader(TensorDataset(*MEMBERS)), r"\.dataset"),
     ],
@@ -117,8 +116,10 @@ def test_bad_data_gets_a_clear_message(members, message):
 
 
 def test_a_model_that_does_not_fit_the_labels_gets_a_clear_message():
-    with pytest.raises(ValueError, match="returns logits"):
-        audit_membership(nn.Linear(20, 1), MEMBERS, OTHERS)
+    with pytest.raises(ValueError, match="No class has both"):
+        audit_membership(nn.Linear(20, 4), (MEMBERS[0], MEMBERS[1] + 2), OTHERS)
     shifted = MEMBERS[0], MEMBERS[1] + 1
+    with pytest.raises(ValueError, match="make them 0 or 1"):
+        audit_membership(nn.Linear(20, 1), shifted, shifted)
     with pytest.raises(ValueError, match="label 2, but the model has 2 outputs"):
         audit_membership(nn.Linear(20, 2), shifted, shifted)

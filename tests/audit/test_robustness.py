@@ -9,6 +9,7 @@ from torch import nn
 from dpadv import PGD
 from dpadv.audit import audit_robustness
 from dpadv.audit.robustness import masks_gradients
+from tests.attacks.forms import ONE_LOGIT
 
 
 @pytest.fixture
@@ -112,3 +113,12 @@ def test_without_pyautoattack_the_result_says_so(monkeypatch):
     missing = audit_robustness(model, test, PGD(0.01, 0.01, 1))
     assert missing.autoattack is None
     assert "pyautoattack is not installed" in missing.autoattack_skipped
+
+
+@pytest.mark.parametrize("form", ["plain", "sigmoid", "dict", "function, inference mode"])
+def test_autoattack_takes_one_logit_in_any_form(short_autoattack, form):
+    model, (x, _) = linear_problem(classes=1, count=40)
+    logits = model(x).detach()
+    exact = (logits.abs() > 0.02 * model[1].weight.abs().sum()).double().mean().item()
+    result = audit_robustness(ONE_LOGIT[form](model), (x, logits > 0), PGD(0.02, 0.01, 6))
+    assert result.autoattack.accuracy.value == result.pgd.value == exact and 0.2 < exact < 0.8

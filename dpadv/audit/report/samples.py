@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dpadv.attacks import PGD
-from dpadv.audit.records import as_records, checked_logits, device_of, in_float32
+from dpadv.audit.records import as_records, checked_logits, in_float32, reading_of
 from dpadv.audit.robustness import shuffled
 from dpadv.data import Split
 from dpadv.training.evaluation import PUBLIC_KEY
@@ -20,11 +20,12 @@ MAX_SIDE = 256
 
 def sample_images(model: nn.Module, test: Split, attack: PGD, classes: Sequence[str]) -> list[dict[str, Any]]:
     """A fixed random draw, not a selection of the attack's successes."""
-    samples = []
+    samples, records = [], shuffled(as_records(test, "test records"), SAMPLES)
+    reading = reading_of(model, records)
     with in_float32(model) as exact:
-        for images, labels in shuffled(as_records(test, "test records"), SAMPLES).batches(device_of(exact)):
+        for images, labels in records.batches(exact):
             versions = {"clean": images, "adversarial": attack(exact, images, labels, key=PUBLIC_KEY)}
-            guesses = {kind: checked_logits(exact, x, labels).argmax(dim=1).tolist() for kind, x in versions.items()}
+            guesses = {kind: checked_logits(exact, x, reading).argmax(dim=1).tolist() for kind, x in versions.items()}
             for row, label in enumerate(labels.tolist()):
                 shown = {
                     kind: {
