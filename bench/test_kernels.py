@@ -6,11 +6,13 @@ Run with `pytest bench/test_kernels.py`. Without a GPU only the PyTorch versions
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
 
 import dpadv_kernels as kernels
+from dpadv_kernels.precision import round_to_tf32
 from tests.kernels.cases import Case, exact_gradients, square
 from tests.kernels.harness import backend_override
 from tests.kernels.test_noise import KEY, exact_noise
@@ -34,24 +36,28 @@ class Job:
     tolerance: float = 1e-4
 
 
-def pair_job(op, shape, outputs, window, dtype):
+def pair_job(op, shape, outputs, window, precision):
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     a, g, _ = Case((BATCH, *shape), outputs, window, dtypes=(dtype, dtype)).make(DEVICE)
+    if precision == "tf32":  # Rounded here too, so that the exact values are those of the pair that the kernel sees.
+        a, g = round_to_tf32(a), round_to_tf32(g)
+    call = partial(op, window=window, tf32=precision == "tf32")
     pair, exact = kernels.pairs.make_pair(a, g, window), exact_gradients(a[-2:], g[-2:], window)
     per_row = pair.rows * (pair.inputs + pair.outputs) if op is kernels.gram_sq_norms else pair.inputs * pair.outputs
     sizes = {"moved_bytes": a.nbytes + g.nbytes, "flops": 2 * BATCH * pair.rows * per_row, "dtype": dtype}
     if op is kernels.outer_products:
         sizes["moved_bytes"] += 4 * BATCH * exact[0].numel()
-        return Job(lambda: op(a, g, window), lambda: (op(a, g, window)[-2:], exact), **sizes)
+        return Job(lambda: call(a, g), lambda: (call(a, g)[-2:], exact), **sizes)
     if op is not kernels.outer_weighted_sum:
         sq_norms = exact.flatten(1).square().sum(1) + kernels.rounding_allowance(a[-2:], g[-2:], window).cpu()
-        return Job(lambda: op(a, g, window), lambda: (op(a, g, window)[-2:], sq_norms), tolerance=1e-3, **sizes)
+        return Job(lambda: call(a, g), lambda: (call(a, g)[-2:], sq_norms), tolerance=1e-3, **sizes)
     out, factors = torch.zeros(exact.shape[1:], device=DEVICE), torch.ones(BATCH, device=DEVICE)
 
     def checked():
-        op(a, g, factors * (torch.arange(BATCH, device=DEVICE) >= BATCH - 2), out.zero_(), window)
+        call(a, g, factors * (torch.arange(BATCH, device=DEVICE) >= BATCH - 2), out.zero_())
         return out, exact.sum(0)
 
-    return Job(lambda: op(a, g, factors, out, window), checked, **sizes)
+    return Job(lambda: call(a, g, factors, out), checked, **sizes)
 
 
 def dense_job(summed):
@@ -119,8 +125,8 @@ LAYERS = {
 }
 for layer, (*geometry, ops) in LAYERS.items():
     for op in ops:
-        for precision in ("float32", "bfloat16") if ON_GPU else ("float32",):
-            JOBS[f"{op}-{layer}-{precision}"] = (pair_job, getattr(kernels, op), *geometry, getattr(torch, precision))
+        for precision in ("float32", "tf32", "bfloat16") if ON_GPU else ("float32",):
+            JOBS[f"{op}-{layer}-{precision}"] = (pair_job, getattr(kernels, op), *geometry, precision)
 
 
 def queued(run):

@@ -11,7 +11,20 @@ from dpadv_kernels.precision import result_dtype, sum_of_squares
 
 
 def rounding_allowance(a: Tensor, g: Tensor, window: Window | None = None, *, tf32: bool = False) -> Tensor:
-    """Return [B]: κ (Σₜ ‖aₜ‖ ‖gₜ‖)², summed over groups. It is not finite if a row's square is not."""
+    """Return [B]: κ (Σₜ ‖aₜ‖ ‖gₜ‖)², summed over groups. It is not finite if a row's square is not.
+
+    This is what a squared norm computed elsewhere needs added to it, to cover the rounding of `outer_weighted_sum`.
+
+    Args:
+        a: The layer's inputs, [B, T, D], or [B, views, C, *size] with a window.
+        g: The gradients at its outputs, [B, T, P], or [B, views, P, *output size].
+        window: The convolution's geometry, if it is one.
+        tf32: Let the kernel round fp32 operands to TF32, for one product in place of three.
+
+    Example:
+        >>> rounding_allowance(torch.ones(1, 2, 4), torch.ones(1, 2, 4)).item() == 8**2 * 2.0**-20
+        True
+    """
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=result_dtype(a, g))

@@ -23,7 +23,17 @@ _ZEROS = memoryview(bytes(1 << 18))
 
 
 def stream_state(key: bytes, device: torch.device | str) -> Tensor:
-    """Return the start of the stream of a 32-byte key. Every op that draws from it advances it in place."""
+    """Return the start of a key's stream. Every op that draws from it advances it in place, so no draw repeats.
+
+    Args:
+        key: 32 secret bytes. The state holds them, so never save it.
+        device: Where the draws are made.
+
+    Example:
+        >>> state = stream_state(bytes(32), "cpu")
+        >>> torch.equal(uniform([4], state), uniform([4], state))
+        False
+    """
     _check_key(key)
     on_cuda = torch.device(device).type == "cuda"
     words = torch.tensor([*struct.unpack("<8I", key), 0, 0, 0], device="cpu", pin_memory=on_cuda)
@@ -31,13 +41,27 @@ def stream_state(key: bytes, device: torch.device | str) -> Tensor:
 
 
 def keystream(key: bytes, nbytes: int) -> bytes:
-    """Return the first bytes of a 32-byte key's stream."""
+    """Return the first `nbytes` bytes of the RFC 8439 stream of a 32-byte `key`, with a zero nonce.
+
+    Example:
+        >>> keystream(bytes(32), 4).hex()
+        '76b8e0ad'
+    """
     _check_key(key)
     return Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor().update(bytes(nbytes))
 
 
 def uniform(shape: Sequence[int], state: Tensor) -> Tensor:
-    """Draw fp32 values in [0, 1), each the top 24 bits of one word of the stream."""
+    """Draw fp32 values in [0, 1), each the top 24 bits of one word of the stream. Every device draws the same.
+
+    Args:
+        shape: Of the result.
+        state: From `stream_state`. It is advanced, and sets the result's device.
+
+    Example:
+        >>> uniform([2], stream_state(bytes(32), "cpu"))
+        tensor([0.6792, 0.5634])
+    """
     check_state(state)
     if uses_triton(state):
         from dpadv_kernels import chacha_triton

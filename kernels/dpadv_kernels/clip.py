@@ -10,8 +10,17 @@ from dpadv_kernels.precision import result_dtype
 def clip_factors(sq_norms: Tensor, max_norm: float | Tensor, stability: float | None = None) -> Tensor:
     """Return min(1, C / norm), or C / (norm + stability); 0 where a squared norm is negative or not finite.
 
-    `max_norm` is C, and broadcasts against `sq_norms`. Quotients are rounded down by 32 ulps, which covers the
-    rounding of the norm, of the quotient and of its product with the gradient.
+    Quotients are rounded down by 32 ulps, which covers the rounding of the norm, of the quotient and of its product
+    with the gradient. So a scaled gradient's norm is at most C.
+
+    Args:
+        sq_norms: Squared norms, of any shape.
+        max_norm: C. A tensor broadcasts against `sq_norms`.
+        stability: If given, every gradient is normalised (automatic clipping).
+
+    Example:
+        >>> clip_factors(torch.tensor([0.25, 4.0, torch.nan]), 1.0)
+        tensor([1.0000, 0.5000, 0.0000])
     """
     sq_norms = sq_norms.detach().to(result_dtype(sq_norms))
     limit = max_norm.detach().to(sq_norms) if isinstance(max_norm, Tensor) else max_norm

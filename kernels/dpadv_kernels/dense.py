@@ -12,7 +12,15 @@ from dpadv_kernels.precision import drop_rows, full_precision, result_dtype, sum
 
 
 def dense_sq_norms(grads: Sequence[Tensor]) -> Tensor:
-    """Return [len(grads), B]: the squared norm of each row of each [B, ...] tensor."""
+    """Return [len(grads), B]: squared norms, accurate to within the margin that `clip_factors` leaves.
+
+    Args:
+        grads: Per-example gradients, each [B, ...], on one device.
+
+    Example:
+        >>> dense_sq_norms([torch.ones(2, 4), torch.ones(2, 3, 3)]).tolist()
+        [[4.0, 4.0], [9.0, 9.0]]
+    """
     if not grads:
         return torch.zeros(0, 0)
     _check_batch(grads)
@@ -26,9 +34,18 @@ def dense_sq_norms(grads: Sequence[Tensor]) -> Tensor:
 
 
 def dense_weighted_sum(grads: Sequence[Tensor], factors: Tensor, out: Sequence[Tensor]) -> None:
-    """Add Σ_b factors[b] × grads[i][b] to out[i]; factors is [B] or [len(grads), B].
+    """Add Σ_b factors[b] × grads[i][b] to out[i]. A factor of 0 adds exactly 0, whatever its row holds.
 
-    A factor of 0 adds exactly 0, whatever its row holds.
+    Args:
+        grads: Per-example gradients, each [B, ...], on one device.
+        factors: [B], or [len(grads), B].
+        out: The running sums, each shaped as one row of its gradients.
+
+    Example:
+        >>> out = torch.zeros(1)
+        >>> dense_weighted_sum([torch.tensor([[4.0], [torch.inf]])], torch.tensor([0.5, 0.0]), [out])
+        >>> out
+        tensor([2.])
     """
     if not grads:
         return

@@ -21,7 +21,20 @@ from dpadv_kernels.precision import full_precision, product_in_runs, result_dtyp
 
 
 def outer_products(a: Tensor, g: Tensor, window: Window | None = None, *, tf32: bool = False) -> Tensor:
-    """Return the per-example gradients, [B, *weight shape]; a convolution's are channels-last."""
+    """Return the per-example gradients, [B, *weight shape], in fp32 or wider; a convolution's are channels-last.
+
+    No example's gradient depends on another's values, even those that are not finite.
+
+    Args:
+        a: The layer's inputs, [B, T, D], or [B, views, C, *size] with a window.
+        g: The gradients at its outputs, [B, T, P], or [B, views, P, *output size].
+        window: The convolution's geometry, if it is one.
+        tf32: Let the kernel round fp32 operands to TF32, for one product in place of three.
+
+    Example:
+        >>> outer_products(torch.ones(5, 2, 4), torch.ones(5, 2, 3)).shape
+        torch.Size([5, 3, 4])
+    """
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros((pair.batch, *pair.weight_shape), dtype=result_dtype(a, g))
@@ -33,7 +46,21 @@ def outer_products(a: Tensor, g: Tensor, window: Window | None = None, *, tf32: 
 
 
 def direct_sq_norms(a: Tensor, g: Tensor, window: Window | None = None, *, tf32: bool = False) -> Tensor:
-    """Return [B]: each example's squared gradient norm, raised just enough to bound what the weighted sum adds."""
+    """Return [B]: each example's squared gradient norm, raised just enough to bound what `outer_weighted_sum` adds.
+
+    It takes T D P operations an example, and stores no gradient.
+
+    Args:
+        a: The layer's inputs, [B, T, D], or [B, views, C, *size] with a window.
+        g: The gradients at its outputs, [B, T, P], or [B, views, P, *output size].
+        window: The convolution's geometry, if it is one.
+        tf32: Let the kernel round fp32 operands to TF32, for one product in place of three. The bound holds only if the
+            weighted sum is given the same value.
+
+    Example:
+        >>> direct_sq_norms(torch.ones(1, 2, 4), torch.ones(1, 2, 3)).round()
+        tensor([48.])
+    """
     pair = make_pair(a, g, window)
     if pair.is_empty:
         return a.new_zeros(pair.batch, dtype=result_dtype(a, g))

@@ -28,7 +28,12 @@ def suits_convolution(x: Tensor, weight: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for x [N, D], with autograd."""
+    """Return `F.linear(x, weight, bias)` for x [N, D], with autograd. No row of the result depends on another.
+
+    Example:
+        >>> linear(torch.ones(1, 3), torch.ones(2, 3))
+        tensor([[3., 3.]])
+    """
     if not suits_convolution(x, weight):
         return F.linear(x, weight, bias)
     image = x.contiguous().view(1, len(x), 1, -1).permute(0, 3, 1, 2)  # N pixels with D channels

@@ -24,7 +24,16 @@ _TILES_IN_CACHE = 64  # With 16, torch keeps each pass to one thread, and two co
 
 
 def normal(shape: Sequence[int], state: Tensor) -> Tensor:
-    """Draw standard normal fp32 values."""
+    """Draw standard normal fp32 values. Torch's generators are neither read nor moved.
+
+    Args:
+        shape: Of the result.
+        state: From `stream_state`. It is advanced, and sets the result's device.
+
+    Example:
+        >>> normal([2, 3], stream_state(bytes(32), "cpu")).shape
+        torch.Size([2, 3])
+    """
     check_state(state)
     return _noised_zeros(shape, state) if uses_triton(state) else _normal_torch(list(shape), state)
 
@@ -39,7 +48,20 @@ _normal_torch = operator("normal(int[] shape, Tensor(a!) state) -> Tensor")(_noi
 
 
 def add_noise(sums: Sequence[Tensor], state: Tensor, std: float, scale: float) -> None:
-    """Set each of `sums`, in place, to (sum + std × z) × scale, with z standard normal."""
+    """Set each of `sums`, in place, to (sum + std × z) × scale, with a fresh standard normal z for each entry.
+
+    Args:
+        sums: The sums of clipped gradients.
+        state: From `stream_state`. It is advanced.
+        std: σC, in DP-SGD.
+        scale: One over the expected batch size, in DP-SGD.
+
+    Example:
+        >>> total = torch.zeros(10_000)
+        >>> add_noise([total], stream_state(bytes(32), "cpu"), std=4.0, scale=0.5)
+        >>> round(total.std().item(), 1)
+        2.0
+    """
     check_state(state)
     with torch.no_grad():
         if uses_triton(state, *sums):

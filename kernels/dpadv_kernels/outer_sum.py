@@ -14,7 +14,23 @@ from dpadv_kernels.precision import LONGEST_RUN, drop_rows, full_precision, prod
 def outer_weighted_sum(
     a: Tensor, g: Tensor, factors: Tensor, out: Tensor, window: Window | None = None, *, tf32: bool = False
 ) -> None:
-    """Add Σ_b factors[b] × (example b's gradient) to `out`. A factor of 0 adds exactly 0, whatever its row holds."""
+    """Add Σ_b factors[b] × (example b's gradient) to `out`. A factor of 0 adds exactly 0, whatever its row holds.
+
+    Args:
+        a: The layer's inputs, [B, T, D], or [B, views, C, *size] with a window.
+        g: The gradients at its outputs, [B, T, P], or [B, views, P, *output size].
+        factors: [B].
+        out: The running sum, shaped as the weight.
+        window: The convolution's geometry, if it is one.
+        tf32: Let the kernel round fp32 operands to TF32, for one product in place of three. Give the value that the
+            norms were given.
+
+    Example:
+        >>> a, out = torch.tensor([[[2.0]], [[torch.nan]]]), torch.zeros(1, 1)
+        >>> outer_weighted_sum(a, a, torch.tensor([0.5, 0.0]), out)
+        >>> out
+        tensor([[2.]])
+    """
     pair = make_pair(a, g, window)
     if factors.shape != (pair.batch,) or out.shape != pair.weight_shape:
         raise ValueError(

@@ -14,7 +14,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Window:
-    """The geometry of a convolution with 1 to 3 spatial dimensions and symmetric zero padding."""
+    """The geometry of a convolution with 1 to 3 spatial dimensions and symmetric zero padding.
+
+    The fields are those of `torch.nn.Conv2d`, with one entry for each spatial dimension. Impossible ones are refused.
+
+    Example:
+        >>> Window(kernel_size=(3, 3), stride=(2, 2), padding=(1, 1), dilation=(1, 1)).output_size((32, 32))
+        (16, 16)
+    """
 
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]

@@ -23,10 +23,22 @@ def project_step(
 ) -> Tensor:
     """Step from `x_adv` along the sign (linf) or direction (l2) of `grad`, into the ball round `x`, then into the box.
 
-    `step_size`, `radius` and the bounds are floats, or tensors that broadcast to one example and are read on the
-    device. For l2, `step_size` and `radius` hold one value each. Entries of `grad` that are not finite count as 0.
     No row depends on another. The result has the dtype of `x_adv`. A 16-bit result stays inside the ball and the box
     after rounding, if `x` has that dtype too and lies in the box.
+
+    Args:
+        x_adv: The attack so far, [B, ...].
+        grad: The loss's gradient there. Entries that are not finite count as 0.
+        x: The clean inputs.
+        step_size, radius: Floats, or tensors that are read on the device. For linf a tensor broadcasts to one
+            example; for l2 it holds one value.
+        norm: The ball's norm.
+        lower, upper: The box: floats, or tensors that broadcast to one example.
+
+    Example:
+        >>> x, grad = torch.tensor([[0.5, 0.95]]), torch.tensor([[-3.0, 2.0]])
+        >>> project_step(x, grad, x, step_size=0.3, radius=0.1, norm="linf", lower=0, upper=1)
+        tensor([[0.4000, 1.0000]])
     """
     if norm not in ("linf", "l2"):
         raise ValueError(f"Unknown norm {norm!r}; use 'linf' or 'l2'.")

@@ -48,10 +48,21 @@ def noisy_step(
     rule: SGD | Adam,
     slots: Sequence[Sequence[Tensor]],
 ) -> None:
-    """Do what `add_noise` does to `sums`, and update `params` with the result as their gradients.
+    """Do what `add_noise` does to `sums`, and update `params` as `torch.optim` would with the result as gradients.
 
-    `slots` is [], [momentum_buffers] or [exp_avgs, exp_avg_sqs]. The rule's `lr` and `step` may be one-element
-    tensors on the device, which a replayed CUDA graph reads afresh.
+    Args:
+        params: The weights, updated in place.
+        sums: Their sums of clipped gradients.
+        state, std, scale: As for `add_noise`.
+        rule: The optimizer's settings. Its `lr` and `step` may be one-element tensors on the device, which a replayed
+            CUDA graph reads afresh.
+        slots: [], [momentum_buffers] or [exp_avgs, exp_avg_sqs], updated in place.
+
+    Example:
+        >>> weight, total = torch.ones(1), torch.full((1,), 8.0)
+        >>> noisy_step([weight], [total], stream_state(bytes(32), "cpu"), 0.0, 0.25, SGD(lr=0.1), [])
+        >>> weight
+        tensor([0.8000])
     """
     needed = 2 if isinstance(rule, Adam) else int(rule.momentum != 0)
     if len(slots) < needed:
