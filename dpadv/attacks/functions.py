@@ -27,8 +27,10 @@ class Function(nn.Module):
         super().__init__()
         found = _reachable(function)
         self.function = function
-        self.used = nn.ModuleList(value for value in found if isinstance(value, nn.Module))
-        self._thaw = any(isinstance(value, Tensor) and value.is_inference() for value in found)
+        for place, module in enumerate(value for value in found if isinstance(value, nn.Module)):
+            self.add_module(str(place), module)
+        self.tensors = [value for value in found if isinstance(value, Tensor)]  # those outside any module
+        self._thaw = any(tensor.is_inference() for tensor in self.tensors)
 
     def forward(self, *args: Tensor) -> Any:
         with _Thawing() if self._thaw else nullcontext():

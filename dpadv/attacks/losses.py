@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpadv.attacks.outputs import predictions_in, widened
-from dpadv.attacks.targets import Aligned, align, as_tensor
+from dpadv.attacks.targets import IGNORED, Aligned, align, as_tensor
 
 
 def cross_entropy(logits: Any, labels: Any) -> Tensor:
@@ -43,7 +43,7 @@ def binary_cross_entropy(logits: Any, labels: Any) -> Tensor:
     >>> binary_cross_entropy(torch.zeros(1, 2), [[1, 1]])
     tensor([1.3863])
     """
-    logits, labels = _one_each(logits, labels)
+    logits, labels = one_each(logits, labels)
     return total(labels * F.softplus(-logits) + (1 - labels) * F.softplus(logits))
 
 
@@ -57,7 +57,7 @@ def squared_error(outputs: Any, targets: Any) -> Tensor:
     >>> squared_error(torch.zeros(2, 1), [1.0, 3.0])
     tensor([1., 9.])
     """
-    outputs, targets = _one_each(outputs, targets)
+    outputs, targets = one_each(outputs, targets)
     return total((outputs - targets).square())
 
 
@@ -86,9 +86,16 @@ def kl_divergence(logits: Any, clean_logits: Any) -> Tensor:
     >>> kl_divergence(torch.ones(1, 3), torch.zeros(1, 3))
     tensor([0.])
     """
-    logits, clean_logits = _one_each(logits, targets_in(clean_logits))
+    logits, clean_logits = one_each(logits, targets_in(clean_logits))
     log_p, log_q = (_log_softmax(as_classes(each)) for each in (clean_logits, logits))
     return total(log_p.exp() * (log_p - log_q))
+
+
+def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """log(1 − p) − log p for each class number. The cross-entropy is its softplus."""
+    true = labels.clamp(min=0)[:, None]
+    against = logits.scatter(1, true, -math.inf).logsumexp(1) - logits.gather(1, true)[:, 0]
+    return against.masked_fill(labels == IGNORED, torch.finfo(against.dtype).min)
 
 
 def targets_in(y: Any) -> Tensor:
@@ -117,7 +124,7 @@ def total(values: Tensor) -> Tensor:
     return values.flatten(1).sum(1) if values.dim() > 1 else values
 
 
-def _one_each(outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
+def one_each(outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
     outputs, targets, numbered = paired(outputs, targets)
     if numbered:
         raise ValueError(f"This loss needs a target for each of the {outputs.shape[1]} outputs, not a class number.")

@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpadv.attacks import losses
-from dpadv.attacks.functions import as_module
 from dpadv.attacks.outputs import Outputs, undo_softmax, widened
-from dpadv.attacks.targets import IGNORED, Task, align, check_rows_agree, row_tasks, task_of
-from dpadv.gradients import map_examples
+from dpadv.attacks.targets import Task, align, check_rows_agree, row_tasks, task_of
+from dpadv.attacks.users_loss import UsersLoss
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -29,6 +28,7 @@ _TASKS: list[tuple[Loss, Task]] = [
 ]
 # Lifts a float16 gradient of 1e-8, which would round to 0, into the normal range, and leaves room to grow 8 times.
 _HALF_SCALE = 2.0**13
+_SAME_LOGITS = 1e-6  # of their size: what two float32 runs on one input differ by
 _SOFTPLUS_IS_EXP = -20.0  # below this, to float32's precision
 
 
@@ -45,7 +45,7 @@ class Objective:
 
     def __init__(self, loss: Loss | None) -> None:
         self._loss = loss
-        self._users = as_module(loss) if loss is not None and is_users(loss) else None
+        self._users = UsersLoss(loss) if loss is not None and is_users(loss) else None
 
     def check(self, outputs: Outputs, y: Tensor) -> None:
         """Refuse targets that do not suit the model or the loss. Unlike the rest, this reads values."""
@@ -62,8 +62,7 @@ class Objective:
                 "The model's outputs have no gradient, so there is nothing for an attack to follow. "
                 "Take torch.no_grad(), detach() and NumPy out of its forward pass."
             )
-        with torch.autocast(x.device.type, enabled=False):
-            slope = self._slope(widened(source.detach()), y, outputs.ending == "sigmoid").to(source.dtype)
+        slope = self._slope(source.detach(), outputs, y).to(source.dtype)
         (grad,) = torch.autograd.grad(source, x, slope, retain_graph=outputs.half)
         if not outputs.half:
             return grad
@@ -73,8 +72,7 @@ class Objective:
 
     def values(self, outputs: Outputs, y: Tensor) -> Tensor:
         """[B], for ranking the attempts at an example."""
-        with torch.autocast(y.device.type, enabled=False):
-            return self._values(widened(self._source(outputs)), y, outputs.ending == "sigmoid")
+        return self._values(self._widened(self._source(outputs)), outputs, y)
 
     def fooled(self, outputs: Outputs, y: Tensor) -> Tensor | None:
         """Where the model is wrong, if the aim is that and the values do not already put those attempts first."""
@@ -91,20 +89,28 @@ class Objective:
     def _source(self, outputs: Outputs) -> Tensor:
         return outputs.raw if self._users is not None or self._loss is losses.squared_error else outputs.logits
 
-    def _slope(self, scores: Tensor, y: Tensor, sigmoid: bool) -> Tensor:
+    def _widened(self, scores: Tensor) -> Tensor:
+        return scores.double() if self._users is not None or self._loss is losses.kl_divergence else widened(scores)
+
+    def _slope(self, scores: Tensor, outputs: Outputs, y: Tensor) -> Tensor:
         """The gradient at the model's outputs, with a largest entry of 1 in each row."""
+        scores = self._widened(scores)
         if self._loss in (None, losses.cross_entropy) and y.dim() == 1 and scores.dim() == 2 and scores.shape[1] > 1:
             # The usual case, in three ops: softmax less one-hot, divided by the probability of being wrong.
             labels = y.long()[:, None]
             return scores.scatter(1, labels, -math.inf).softmax(1).scatter_(1, labels, -1.0)
-        (slope,) = torch.autograd.grad(self._values(scores.requires_grad_(), y, sigmoid).sum(), scores)
+        (slope,) = torch.autograd.grad(self._values(scores.requires_grad_(), outputs, y).sum(), scores)
         return slope / _per_row(_peaks(slope).clamp(min=torch.finfo(slope.dtype).tiny), slope)
 
-    def _values(self, scores: Tensor, y: Tensor, sigmoid: bool) -> Tensor:
-        if self._users is not None:
-            return self._each_alone(scores, y)
+    def _values(self, scores: Tensor, outputs: Outputs, y: Tensor) -> Tensor:
+        with torch.autocast(scores.device.type, enabled=False):
+            if self._users is not None:
+                return self._users(scores, y, torch.promote_types(outputs.raw.dtype, torch.float32))
+            return self._own_values(scores, y, outputs.ending == "sigmoid")
+
+    def _own_values(self, scores: Tensor, y: Tensor, sigmoid: bool) -> Tensor:
         if self._loss is losses.kl_divergence:
-            return losses.kl_divergence(scores, _clean_logits(y, sigmoid))
+            return _divergence(scores, _clean_logits(y, sigmoid))
         if self._loss is losses.margin:
             return losses.margin(scores, y)
         if self._loss is losses.squared_error:
@@ -120,28 +126,9 @@ class Objective:
         values = torch.where(binary, _binary(logits, targets), _squared_error(logits, targets))
         return values if logits.shape[1] == 1 else torch.where(classes, _soft(logits, targets), values)
 
-    def _each_alone(self, scores: Tensor, y: Tensor) -> Tensor:
-        """A user's loss sees a batch of one, so it cannot let one example change another's attack."""
-        assert self._users is not None
-        if y.is_floating_point():
-            y = y.to(scores.dtype)
-        elif scores.dim() == 2 and scores.shape[1] > 1 and y.numel() == len(y):
-            y = y.flatten().long()
-        elif y.dtype != torch.bool:
-            y = y.long()
-        (values,), _ = map_examples(self._users, self._users, [scores.unsqueeze(1), y.unsqueeze(1)], None)
-        if values.shape[1:2] != (1,):
-            raise ValueError(
-                "The attack's loss runs on each example alone, and must give one row for it: use reduction='none'. "
-                "If it needs a tensor with a row for each example, such as clean logits, pass that as the targets."
-            )
-        return losses.total(values)
-
 
 def _log_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    true = labels.clamp(min=0)[:, None]
-    against = logits.scatter(1, true, -math.inf).logsumexp(1) - logits.gather(1, true)[:, 0]
-    return _log_total(against.masked_fill(labels == IGNORED, torch.finfo(against.dtype).min))
+    return _log_total(losses.log_odds_against(logits, labels))
 
 
 def _soft(logits: Tensor, targets: Tensor) -> Tensor:
@@ -163,6 +150,17 @@ def _squared_error(outputs: Tensor, y: Tensor) -> Tensor:
     return torch.where(
         errors == 0, losses.total(outputs - outputs.detach()), errors
     )  # from a perfect fit, any way is up
+
+
+def _divergence(logits: Tensor, clean: Tensor) -> Tensor:
+    logits, clean = (losses.as_classes(each) for each in losses.one_each(logits, clean))
+    top = clean.argmax(1, keepdim=True)
+    # Measured from the clean class, whose own share of the gradient, 1 − 1, would round away.
+    values = losses.kl_divergence((logits - logits.gather(1, top)).scatter(1, top, 0.0), clean)
+    # At the clean input there is no slope to follow, so leave it away from the clean class.
+    unmoved = _peaks(logits - clean) <= _SAME_LOGITS * (1 + _peaks(clean))
+    away = _log_cross_entropy(logits, top[:, 0])
+    return torch.where(unmoved, away - away.detach(), values)
 
 
 def _log_total(against: Tensor) -> Tensor:

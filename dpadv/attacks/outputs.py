@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -32,20 +33,27 @@ class Reader:
     def __init__(self, model: Callable[[Tensor], Any]) -> None:
         self._model = model
         self._place: int | None = None  # among several tensors with no telling name
+        self.ends_in_layer = False  # and so needs no more watching
 
-    def __call__(self, x: Tensor) -> Outputs:
-        with LastOps() as ops:
+    def __call__(self, x: Tensor, remember: bool = False) -> Outputs:
+        """With `remember`, what this call shows of the model may be relied on in later ones."""
+        ops = None if self.ends_in_layer else LastOps()
+        with ops or nullcontext():
             output = self._model(x)
         found = _candidates(output)
         if len(found) > 1 and self._place is None:
             self._place = self._find_place(x, ordered=isinstance(output, tuple | list))
         raw = found[self._place or 0]
+        if ops is None:
+            return Outputs(raw := _with_batch(raw, len(x)), raw, "layer", half=False)
         ending, logits = ops.behind(raw) or (None, raw)
+        half = ops.half or raw.dtype == torch.float16
+        self.ends_in_layer = remember and ending == "layer" and not (half or ops.may_branch)
         same, raw = logits is raw, _with_batch(raw, len(x))
         logits = raw if same else logits.reshape(raw.shape)
         if ending is None and raw.dim() == 2:
             logits = undo_softmax(raw)
-        return Outputs(raw, logits, ending or "unknown", ops.half or raw.dtype == torch.float16)
+        return Outputs(raw, logits, ending or "unknown", half)
 
     def _find_place(self, x: Tensor, ordered: bool) -> int:
         """Features are what further layers were applied to. Of the other tensors, a tuple's first is the prediction."""

@@ -27,6 +27,9 @@ _SQUASHES: dict[Callable[..., Any], Ending] = {
 }
 _RESHAPES = _ops("squeeze unsqueeze flatten ravel view reshape contiguous clone float double to type_as")
 _LOGARITHMS = _ops("log exp")
+_CLAMPS, _SUMS = _ops("clamp clip clamp_min clamp_max"), _ops("add __add__ __radd__")
+_READS = _ops("__bool__ __int__ __float__ __index__ item tolist equal allclose is_nonzero")
+_NUDGE = 1e-3  # probabilities are often kept up to this far from 0 and 1, for the sake of a logarithm
 
 
 class LastOps(TorchFunctionMode):
@@ -38,6 +41,7 @@ class LastOps(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.half = False  # whether some layer ran in float16
+        self.may_branch = False  # whether a value reached Python, so that other inputs may take other ops
         self._known: dict[int, tuple[Tensor, Ending, Tensor]] = {}  # by id: a tensor, how it ends, and its logits
         self._last_layer = 0
 
@@ -53,6 +57,8 @@ class LastOps(TorchFunctionMode):
             self._known.pop(self._last_layer, None)  # or every activation would stay in memory
             self._known[id(result)], self._last_layer = (result, "layer", result), id(result)
             self.half = self.half or result.dtype == torch.float16
+        elif func in _READS:
+            self.may_branch = True
         elif func in _SQUASHES and args:
             self._known[id(result)] = result, _SQUASHES[func], args[0]
         elif args and id(args[0]) in self._known:
@@ -63,11 +69,19 @@ class LastOps(TorchFunctionMode):
                     ending,
                     result if ending == "layer" else func(logits, *args[1:], **kwargs),
                 )
-            elif func in _LOGARITHMS and ending != "layer":
+            elif ending != "layer" and (func in _LOGARITHMS or _only_nudges(func, (*args[1:], *kwargs.values()))):
                 self._known[id(result)] = result, ending, logits
             elif result is args[0] or func is Tensor.__setitem__:  # written to in place
                 del self._known[id(args[0])]
         return result
+
+
+def _only_nudges(func: Callable[..., Any], operands: tuple[Any, ...]) -> bool:
+    ends = (0, 1) if func in _CLAMPS else (0,) if func in _SUMS else ()
+    return bool(ends) and all(
+        value is None or (isinstance(value, int | float) and any(abs(value - end) <= _NUDGE for end in ends))
+        for value in operands
+    )
 
 
 class WeightsBehind(TorchFunctionMode):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from dpadv.attacks.functions import Function, Model, as_module, thawed
 from dpadv.attacks.outputs import Outputs, Reader
 from dpadv.gradients import PrivacyError, channels_last_ops, map_examples, plain_calls
 from dpadv.gradients.channels_last import safe_pooling
-from dpadv.internals import has_forward_hooks, own_buffers, own_parameters
+from dpadv.internals import has_forward_hooks, is_batched, own_buffers, own_parameters
 
 # Stock layers that, in eval mode, work on each row alone however they are configured.
 _ROWWISE_LAYERS = frozenset(
@@ -38,21 +37,22 @@ class Victim:
         x = x.to(self._dtypes[dtype])
         if self.rowwise:
             with channels_last_ops(x):
-                return self._read(x)
+                return self._read(x, remember=True)
         seen: list[Outputs] = []
 
         def one(example: Tensor) -> tuple[Tensor, ...]:
-            seen.append(outputs := self._read(example))
-            return (outputs.raw,) if outputs.logits is outputs.raw else (outputs.raw, outputs.logits)
+            # On the slow path, there is no telling whether the ops depend on the example.
+            seen.append(outputs := self._read(example, remember=is_batched(example)))
+            return (outputs.raw,) if self._read.ends_in_layer else (outputs.raw, outputs.logits)
 
         tensors, _ = map_examples(self.model, one, [x.unsqueeze(1)], None)
-        if len({(outputs.ending, outputs.half) for outputs in seen}) > 1:
+        if len({(outputs.ending == "sigmoid", outputs.half) for outputs in seen}) > 1:
             raise PrivacyError(
                 "The model's last op or its precision differs between examples, so one would change how another is "
                 "attacked. Make every branch end in the same layer."
             )
         predictions = [tensor.squeeze(1) for tensor in tensors]
-        return replace(seen[0], raw=predictions[0], logits=predictions[-1])
+        return Outputs(predictions[0], predictions[-1], seen[0].ending, seen[0].half)
 
     def laid_out(self, x: Tensor) -> Tensor:
         """Images as channels_last, which is faster. Other models get that from the engine, where it is safe."""
@@ -72,7 +72,7 @@ def as_victim(model: Model) -> Iterator[Victim]:
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
     modes = [(layer, layer.training) for layer in model.modules()]
     try:
-        for part in model.used if isinstance(model, Function) else (model,):
+        for part in model.children() if isinstance(model, Function) else (model,):
             with suppress(NotImplementedError):  # an exported program's mode is fixed
                 part.eval()
         yield
@@ -85,10 +85,10 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 def input_dtype(model: nn.Module, given: torch.dtype) -> torch.dtype:
     """The dtype in which to feed floats to the model: that of its weights, if they agree."""
     dtypes = {param.dtype for param in model.parameters() if param.is_floating_point()}
-    if len(dtypes) != 1 or not given.is_floating_point:
-        return given
-    # A function may convert its inputs itself, so only NumPy's float64 is taken for an accident.
-    return dtypes.pop() if not isinstance(model, Function) or given == torch.float64 else given
+    if isinstance(model, Function):  # it may convert its inputs itself, so only NumPy's float64 counts as an accident
+        dtypes = dtypes or {tensor.dtype for tensor in model.tensors if tensor.is_floating_point()}
+        dtypes = dtypes if given == torch.float64 else set()
+    return dtypes.pop() if len(dtypes) == 1 and given.is_floating_point else given
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def outside_inference(model: nn.Module) -> Iterator[None]:
         (store, name, value)
         for store in stores
         for name, value in store.items()
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.is_inference()
+        if value is not None and type(value) in (Tensor, nn.Parameter) and value.is_inference()
     ]
     try:
         for store, name, value in frozen:

@@ -51,10 +51,8 @@ class Records:
             inputs = inputs.to(device_of(model, inputs.device))
             if inputs.dtype == torch.uint8:
                 inputs = inputs / 255
-            if inputs.dtype == torch.float64 and next(model.parameters(), None) is None:
-                inputs = inputs.float()
-            elif inputs.is_floating_point():
-                inputs = inputs.to(input_dtype(model, inputs.dtype))
+            if inputs.is_floating_point():
+                inputs = inputs.to(input_dtype(model, inputs.dtype) if isinstance(model, Function) else torch.float32)
             yield inputs, torch.from_numpy(self.labels)[rows].to(inputs.device)
 
 
@@ -104,7 +102,10 @@ def in_float32(model: Model) -> Iterator[nn.Module]:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             exact = as_module(model)
             if not isinstance(exact, Function):
-                exact = copy.deepcopy(exact).float().requires_grad_(False)
+                with torch.no_grad():  # or TorchScript's copies of its weights are not leaves
+                    exact = copy.deepcopy(exact).float()
+                for param in exact.parameters():
+                    param.requires_grad_(False)
             with in_eval_mode(exact), plain_calls():
                 yield exact
     finally:
