@@ -74,6 +74,7 @@ SEVERAL_CLASSES = MODELS | {
     "softmax": lambda model: nn.Sequential(model, nn.Softmax(1)),
     "log-softmax": ending(lambda z, h: F.log_softmax(z, dim=-1)),
     "log of softmax": ending(lambda z, h: z.softmax(1).log()),
+    "guarded log": ending(lambda z, h: torch.log(z.softmax(1) + 1e-8)),
     "own softmax": ending(lambda z, h: z.exp() / z.exp().sum(1, keepdim=True)),
     "logits and softmax": ending(lambda z, h: (z, z.softmax(1))),
 }
@@ -82,6 +83,7 @@ ONE_LOGIT = MODELS | {
     "sigmoid": lambda model: nn.Sequential(model, nn.Sigmoid()),
     "flat sigmoid": ending(lambda z, h: torch.sigmoid(z).view(-1)),
     "log-sigmoid": ending(lambda z, h: F.logsigmoid(z)),
+    "clamped sigmoid": ending(lambda z, h: z.sigmoid().clamp(1e-6, 1 - 1e-6)),
     "own sigmoid": ending(lambda z, h: 1 / (1 + (-z).exp())),
     "column of a softmax": ending(lambda z, h: F.pad(z, (1, 0)).softmax(1)[:, 1]),
 }

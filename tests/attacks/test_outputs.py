@@ -38,7 +38,7 @@ def test_logits_that_happen_to_lie_between_0_and_1_stay_logits():
 
 
 @pytest.mark.parametrize("scale", [30, 3000])
-@pytest.mark.parametrize("form", ["plain", "softmax", "log-softmax", "log of softmax"])
+@pytest.mark.parametrize("form", ["plain", "softmax", "log-softmax", "log of softmax", "guarded log"])
 @pytest.mark.parametrize("one_hot", [False, True])
 def test_a_saturated_softmax_hides_no_gradient(form, scale, one_hot):
     model, x, y = problem(2)
@@ -48,7 +48,7 @@ def test_a_saturated_softmax_hides_no_gradient(form, scale, one_hot):
     assert torch.equal(ATTACK(SEVERAL_CLASSES[form](model), x, F.one_hot(y) if one_hot else y), expected)
 
 
-@pytest.mark.parametrize("form", ["plain", "sigmoid", "flat sigmoid"])
+@pytest.mark.parametrize("form", ["plain", "sigmoid", "flat sigmoid", "clamped sigmoid"])
 def test_a_saturated_sigmoid_hides_no_gradient(form):
     model, x, y = problem(1)
     expected = ATTACK(model, x, y)
@@ -109,3 +109,42 @@ def test_outputs_that_cannot_be_read_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             ATTACK(given, x, y)
+
+
+@pytest.mark.parametrize("gap", [25.0, 500.0])
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_torchs_own_losses_do_not_saturate_either(outputs, gap):
+    model, x, y = nn.Linear(20, outputs), torch.randn(9, 20), torch.ones(9, dtype=torch.int64)
+    model.bias.data[-1] += gap
+    loss, given = (nn.CrossEntropyLoss, y) if outputs == 2 else (nn.BCEWithLogitsLoss, y[:, None].float())
+    x_adv = FGSM(0.1, bounds=None, loss=loss(reduction="none"))(model, x, given)
+    assert torch.equal(x_adv, ATTACK(model, x, y)) and (x_adv != x).all()
+
+
+def test_branches_may_end_in_different_ops():
+    model, x, y = problem(4)
+    branching = Wrapped(model, lambda z, h: z if h.sum() > 0 else z.softmax(1))
+    attack = PGD(0.3, 0.1, 3, bounds=None)
+    torch.testing.assert_close(attack(branching, x, y, key=KEY), attack(model, x, y, key=KEY))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", ["script", "export"])
+def test_a_saved_program_that_returns_probabilities(how):
+    model, x, y = problem(1)
+    program = nn.Sequential(model, nn.Sigmoid())
+    if how == "script":
+        program = torch.jit.script(program)
+    else:
+        program = torch.export.export(program, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},)).module()
+    assert torch.equal(survives(program, x, y, ATTACK), survives(model, x, y, ATTACK))
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("gap", [0.0, 25.0, 200.0])
+def test_trades_leaves_the_clean_input_however_confident_the_model(outputs, gap):
+    model, x = nn.Linear(20, outputs), torch.randn(9, 20)
+    model.bias.data[-1] += gap
+    predicted = model(x).argmax(1) if outputs == 2 else model(x) > 0
+    x_adv = PGD(0.1, 0.05, 3, bounds=None, random_start=False, loss=kl_divergence)(model, x, model(x))
+    torch.testing.assert_close(x_adv, ATTACK(model, x, predicted))
