@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from dpadv.training.files import write_atomically
+from dpadv.training.files import FolderLock, write_atomically
 
 
 def fingerprint(*facts: object) -> str:
@@ -24,10 +24,11 @@ class Cache:
 
     folder: Path | None
     scope: str = ""
+    lock: FolderLock | None = None
 
     def within(self, *facts: object) -> "Cache":
         """The part of this cache for results that also depend on `facts`, whose repr must be complete."""
-        return Cache(self.folder, fingerprint(self.scope, *facts))
+        return Cache(self.folder, fingerprint(self.scope, *facts), self.lock)
 
     def array(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         if self.folder is None:
@@ -40,7 +41,7 @@ class Cache:
             return kept["values"]
         values, content = compute(), io.BytesIO()
         np.savez(content, values=values)
-        write_atomically(path, content.getvalue())
+        write_atomically(path, content.getvalue(), self.lock)
         return values
 
 

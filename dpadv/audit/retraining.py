@@ -11,7 +11,8 @@ from torch import nn
 from dpadv.audit.cache import fingerprint
 from dpadv.data import Data, Split
 from dpadv.privacy.randomness import Secrets, secret_rng
-from dpadv.training import Recipe, Trainer
+from dpadv.training import Recipe, Run, Trainer
+from dpadv.training.files import FolderLock
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Retrainer:
     device: torch.device
     build_model: Callable[[], nn.Module] | None
     progress: bool
+    lock: FolderLock
 
     def reference(self, train_rows: np.ndarray, test_rows: np.ndarray) -> nn.Module:
         own, added = (
@@ -45,11 +47,23 @@ class Retrainer:
             model = self.build_model() if self.build_model else None
         # Nobody reads such a model's test accuracy, and attacking the whole test set for it would take minutes.
         data = Data(train, self.data.test.subset(slice(1)), self.data.classes)
+        self.lock.check()
         out = self.folder / f"{kind}-{name}"
         trained, figures = Trainer(
             self.recipe, data, model=model, out=out, seed=seed, resume=True, device=self.device, progress=self.progress
         ).fit()
         return trained, figures["epsilon"]
+
+
+def repeated_recipe(run: Run) -> Recipe:
+    """The run's own steps, with its batch size, rate and noise whatever the number of records.
+
+    The starting weights' history stays out of it: they never saw the canaries, and nothing here is released.
+    """
+    settings = run.recipe.model_dump() | {"pretrained_on_others": True}
+    if run.recipe.private and run.figures.get("earlier_steps"):
+        settings["epsilon"] = run.figures["own_epsilon"]
+    return Recipe(**settings)
 
 
 def joined(first: Split, second: Split) -> Split:

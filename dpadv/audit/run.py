@@ -1,6 +1,5 @@
 """The whole audit of a run folder."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -19,7 +18,7 @@ from dpadv.audit.intervals import CONFIDENCE
 from dpadv.audit.options import DEFAULT_OPTIONS, AuditOptions
 from dpadv.audit.report import audit_page
 from dpadv.audit.report.samples import sample_images
-from dpadv.audit.retraining import Retrainer
+from dpadv.audit.retraining import Retrainer, repeated_recipe
 from dpadv.audit.robustness import audit_robustness
 from dpadv.audit.verdict import judge
 from dpadv.data import Data
@@ -27,6 +26,7 @@ from dpadv.privacy.clipping import Clipping
 from dpadv.training import Run, folder_lock, open_run, write_atomically, write_json
 from dpadv.training.evaluation import PUBLIC_KEY
 from dpadv.training.hardware import pick_device
+from dpadv.training.records import file_sha256
 from dpadv.training.runs import data_digest
 
 Say = Callable[[str], None]
@@ -60,18 +60,19 @@ def audit_run(
     run, device = open_run(directory), pick_device(device)
     model = run.load_model(model=build_model() if build_model else None, trust_code=trust_code).to(device)
     loaded = run.load_data(data)
+    run.check_starting_weights()
     work, figures, attack = run.folder.confidential / "audit", run.figures, run.recipe.attack.build()
-    weights = hashlib.sha256(run.folder.weights.read_bytes()).hexdigest()
+    weights = file_sha256(run.folder.weights)
     scope = fingerprint(__version__, weights, data_digest(loaded), run.recipe.model_dump_json())
-    cache = Cache(work / "cache", scope)
-    retrainer = Retrainer(run.recipe, loaded, work, scope, device, build_model, progress=say is not quiet)
     options = replace(
         options,
         input_canaries=input_canary_count(loaded, options.input_canaries),
         gradient_canaries=options.gradient_canaries if run.recipe.private else 0,
     )
 
-    with folder_lock(run.folder.confidential):
+    with folder_lock(run.folder.confidential) as lock:
+        cache = Cache(work / "cache", scope, lock)
+        retrainer = Retrainer(repeated_recipe(run), loaded, work, scope, device, build_model, say is not quiet, lock)
         say(
             f"Models to train, each as slow as the run itself unless cached: {extra_trainings(options)} "
             f"({options.references} for --references, {int(bool(options.input_canaries))} for --input-canaries)"
@@ -96,6 +97,7 @@ def audit_run(
         )
         canaries = _canary_audits(run, retrainer, options, cache, say)
         promise = {"epsilon": figures["epsilon"], "delta": figures["delta"], "label_epsilon": run.recipe.label_epsilon}
+        promise["earlier_training"] = bool(figures.get("earlier_steps"))
         audit = {
             "format_version": FORMAT_VERSION,
             "notice": NOTICE,
@@ -117,8 +119,8 @@ def audit_run(
             "robustness": asdict(robustness),
         }
         page = audit_page(audit, sample_images(model, loaded.test, attack, loaded.classes))
-        write_json(run.folder.confidential / "audit.json", audit)
-        write_atomically(run.folder.confidential / "report.html", page)
+        write_json(run.folder.confidential / "audit.json", audit, lock)
+        write_atomically(run.folder.confidential / "report.html", page, lock)
     return audit
 
 
@@ -139,7 +141,7 @@ def _canary_audits(
             **{name: run.figures[name] for name in ("noise_multiplier", "sample_rate", "steps", "delta")},
             clipping=Clipping(recipe.max_grad_norm, automatic=recipe.clipping == "automatic"),
             expected_batch_size=recipe.batch_size,
-            claimed_epsilon=run.figures["epsilon"],
+            claimed_epsilon=run.figures.get("own_epsilon", run.figures["epsilon"]),
             canaries=options.gradient_canaries,
             confidence=confidence,
             device=retrainer.device,

@@ -61,7 +61,7 @@ def run_study(
     options = replace(options, paper_protocol=True)
 
     folder.confidential.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with folder_lock(folder.confidential):
+    with folder_lock(folder.confidential) as lock:
         say(
             f"The study trains {len(STRATEGIES)} models, and {extra_trainings(options)} more to audit each. "
             "For a quicker and weaker audit, give --references 0 --input-canaries 0."
@@ -69,9 +69,11 @@ def run_study(
         models, runs = {}, {}
         for name, trainer in trainers.items():
             say(f"== training {name}")
+            lock.check()
             models[name] = trainer.fit().model
         for name in STRATEGIES:
             say(f"== auditing {name}")
+            lock.check()
             # The caller's own recipe named any code that the run's does.
             runs[name] = audit_run(folder.root / name, options, data=data, trust_code=True, device=device, say=say)
         study = {
@@ -83,8 +85,8 @@ def run_study(
         }
         samples = sample_images(models["dp-adv"], data.test, recipes["dp-adv"].attack.build(), data.classes)
         page = study_page(study, samples)
-        write_json(folder.confidential / "study.json", study)
-        write_atomically(folder.confidential / "report.html", page)
+        write_json(folder.confidential / "study.json", study, lock)
+        write_atomically(folder.confidential / "report.html", page, lock)
     return study
 
 

@@ -11,7 +11,7 @@ from dpadv.audit.intervals import Estimate
 from dpadv.audit.membership import Membership
 from dpadv.audit.robustness import Robustness
 from dpadv.audit.thresholds import MIN_PAIRS
-from dpadv.training.progress import rounded_up
+from dpadv.training.statement import rounded_up
 
 ATTACK_NAMES = {
     "confidence": "Confidence",
@@ -57,6 +57,7 @@ def judge(
     epsilon: float | None,
     delta: float | None,
     label_epsilon: float | None = None,
+    earlier_training: bool = False,
 ) -> Verdict:
     auto = robustness.autoattack
     return Verdict(
@@ -72,7 +73,7 @@ def judge(
         autoattack_accuracy=auto.accuracy if auto else None,
         gradient_masking=auto.gradient_masking if auto else None,
         findings=[
-            _on_the_promise(canaries, epsilon, delta, label_epsilon),
+            _on_the_promise(canaries, epsilon, delta, label_epsilon, earlier_training),
             _on_membership(membership, epsilon, delta),
             _on_robustness(robustness),
         ],
@@ -80,7 +81,11 @@ def judge(
 
 
 def _on_the_promise(
-    canaries: Mapping[str, CanaryAudit], epsilon: float | None, delta: float | None, label_epsilon: float | None
+    canaries: Mapping[str, CanaryAudit],
+    epsilon: float | None,
+    delta: float | None,
+    label_epsilon: float | None,
+    earlier_training: bool,
 ) -> Finding:
     for kind, audit in canaries.items():
         if audit.refuted:
@@ -92,9 +97,21 @@ def _on_the_promise(
             )
     bound = max((audit.bound.epsilon for audit in canaries.values()), default=None)
     measured = "No canary audit was run." if bound is None else f"Canaries show ε ≥ {bound:.3g}."
+    if epsilon is None and earlier_training and (delta is not None or label_epsilon is not None):
+        return Finding(
+            "bad",
+            "No privacy promise holds.",
+            "The run started from weights that dpadv had trained before, and its noise does not hide what they had "
+            "learnt. Train from other weights or, if that was on other people's records, repeat the training command "
+            "with --resume --pretrained-on-others.",
+        )
     if epsilon is None:
         labels = f"Randomized response at ε = {label_epsilon:.3g} protects the labels only. " if label_epsilon else ""
         return Finding("open", "No privacy was promised for the training records.", labels + measured)
+    if earlier_training:
+        measured += (
+            " The promise is the total with the training behind the starting weights, which canaries cannot test."
+        )
     promise = f"The promise of ε = {rounded_up(epsilon)} at δ = {delta:.3g}"
     if all(audit.bound.ceiling <= (audit.promised_epsilon or 0) for audit in canaries.values()):
         ceiling = max((audit.bound.ceiling for audit in canaries.values()), default=None)

@@ -31,6 +31,7 @@ def study(
     delta: Annotated[float | None, Option(help="δ, instead of the recipe's.")] = None,
     model: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
     weights: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
+    pretrained_on_others: Annotated[bool, Option("--pretrained-on-others", help="As for `dpadv train`.")] = False,
     batch_norm: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
     precision: Annotated[str | None, Option(help="As for `dpadv train`.")] = None,
     image_size: Annotated[int | None, Option(help="As for `dpadv train`.")] = None,
@@ -46,14 +47,20 @@ def study(
     device: Device = None,
 ) -> None:
     """Train none, adv, dp and dp-adv, audit each, and compare them in one report."""
+    from dpadv.training.defaults import PRIVATE
     from dpadv.training.recipe import STRATEGIES, Recipe
 
     options = AuditOptions(references, input_canaries, gradient_canaries, autoattack, restarts, records)
     source = locate(data)
     changes = {"epochs": epochs, "epsilon": epsilon, "delta": delta, "model": model}
     changes |= {"weights": weights, "batch_norm": batch_norm, "precision": precision}
+    changes |= {"pretrained_on_others": pretrained_on_others or None}
     overrides = {name: value for name, value in changes.items() if value is not None}
-    recipes: dict[str, Recipe] = {name: Recipe.load(recipe, source, strategy=name, **overrides) for name in STRATEGIES}
+    shared = {name: value for name, value in overrides.items() if name not in ("epsilon", "delta")}
+    recipes: dict[str, Recipe] = {
+        name: Recipe.load(recipe, source, strategy=name, **(overrides if name in PRIVATE else shared))
+        for name in STRATEGIES
+    }
 
     from dpadv.audit.study import run_study
     from dpadv.models import names_code

@@ -27,7 +27,11 @@ def train(
     epsilon: Annotated[float | None, Option(help="The privacy budget ε, instead of the recipe's.")] = None,
     delta: Annotated[float | None, Option(help="δ, instead of the recipe's. Keep it below 1 / records.")] = None,
     model: Annotated[str | None, Option(help="A built-in or torchvision model, or package.module:factory.")] = None,
-    weights: Annotated[str | None, Option(help="A safetensors file of public starting weights.")] = None,
+    weights: Annotated[str | None, Option(help="A safetensors file of starting weights.")] = None,
+    pretrained_on_others: Annotated[
+        bool,
+        Option("--pretrained-on-others", help="The starting weights were trained on none of the people in this data."),
+    ] = False,
     batch_norm: Annotated[str | None, Option(help="frozen or group, for a model with BatchNorm.")] = None,
     precision: Annotated[str | None, Option(help="bf16 or fp32.  [default: bf16 on a GPU that has it]")] = None,
     image_size: Annotated[int | None, Option(help="Resize an image folder's pictures to this side.")] = None,
@@ -44,9 +48,8 @@ def train(
     source = locate(data)
     given = {"strategy": strategy, "epochs": epochs, "batch_size": batch_size, "epsilon": epsilon, "delta": delta}
     given |= {"model": model, "weights": weights, "batch_norm": batch_norm, "precision": precision}
+    given |= {"pretrained_on_others": pretrained_on_others or None}
     chosen = Recipe.load(recipe, source, **{key: value for key, value in given.items() if value is not None})
-    if not chosen.private and (epsilon is not None or delta is not None):
-        raise ValueError(f"strategy {chosen.strategy} gives no privacy, whatever ε and δ are: use dp or dp-adv")
     out = out or Path("runs") / f"{Path(source).stem}-{chosen.strategy}"
     leads = os.environ.get("RANK", "0") == "0"
     if "WORLD_SIZE" not in os.environ:  # under torchrun the trainer checks, so that all ranks stop together

@@ -87,8 +87,8 @@ def _as_imagenet(model: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return (inputs[0] - model.get_buffer("input_mean")) / model.get_buffer("input_std")
 
 
-def load_starting_weights(model: nn.Module, path: str | Path) -> None:
-    """Load public weights. A last layer made for other classes keeps its fresh values; all else must match."""
+def load_starting_weights(model: nn.Module, path: str | Path) -> list[str]:
+    """Load weights, and return their names. A last layer made for other classes stays fresh; all else must match."""
     try:
         given = load_file(Path(path).expanduser())
     except (OSError, SafetensorError) as error:
@@ -108,3 +108,4 @@ def load_starting_weights(model: nn.Module, path: str | Path) -> None:
     if unused := sorted(name for name in given if name not in own and not name.endswith(_BATCH_STATISTICS)):
         raise ValueError(f"{path} has {unused[0]!r}, which the model lacks: give weights made for this model")
     model.load_state_dict(fitting, strict=False)
+    return list(fitting)

@@ -40,24 +40,37 @@ def spent_on(model: nn.Module) -> Spending:
     return functools.reduce(operator.or_, found.values(), NOTHING)
 
 
-def mark(model: nn.Module, spent: Spending, names: Collection[str]) -> None:
-    """Note that `spent` went into the tensors that have these `names` in the model's state_dict."""
+def mark(model: nn.Module, spent: Spending, names: Collection[str], trained_here: bool = False) -> None:
+    """Note that `spent` went into the tensors that have these `names` in the model's state_dict.
+
+    With `trained_here`, `spent_on` saw the starting values, so a tensor that still has them is left out.
+    """
     text = spent.to_json()
     for prefix, layer in model.named_modules():
         for name, sample in _samples(layer):
             if f"{prefix}.{name}".lstrip(".") in names:
-                _learn(sample, _earliest(_known.get(_fingerprint(sample), NOTHING), spent))
+                if (known := _known.get(_fingerprint(sample))) == NOTHING and trained_here:
+                    continue  # no gradient reached it
+                _learn(sample, _earliest(known or NOTHING, spent))
                 vars(layer).setdefault(_MARK, {})[name] = text, sample.tobytes()
 
 
-def unspent(model: nn.Module) -> list[str]:
-    """The names of the tensors that are known to be as they were before any training by dpadv."""
+def spent_names(model: nn.Module) -> list[str]:
+    """The names of the tensors that anything has been spent on."""
     return [
         f"{prefix}.{name}".lstrip(".")
         for prefix, layer in model.named_modules()
-        for name, sample in _samples(layer)
-        if _known.get(_fingerprint(sample)) == NOTHING
+        for name, _, spent in _recognise(layer)
+        if spent.runs
     ]
+
+
+def end_custody(model: nn.Module) -> None:
+    """Stop putting the model's changes down to a loop that trained it before. That loop looks again if it goes on."""
+    for layer in model.modules():
+        if layer in _keepers:
+            _recognise(layer)
+            _keepers.pop(layer)._stale = True
 
 
 class Account(Protocol):

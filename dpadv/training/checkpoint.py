@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from dpadv.training.files import FORMAT_VERSION, check_format_version, write_atomically
+from dpadv.training.files import FORMAT_VERSION, FolderLock, check_format_version, write_atomically
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,17 @@ class Checkpoint:
     steps_done: int
     tensors: dict[str, Tensor]
     history: str = ""  # a digest of how the private steps so far were carried out
+    # 0.3.0 wrote none of these.
+    earlier: str | None = None  # what had been spent on the starting weights: a `Spending` as JSON
+    trained: list[str] = field(default_factory=list)  # the tensors that it was spent on
+    weights_sha256: str | None = None  # of the recipe's file of starting weights
+    recipe_origin: dict[str, Any] | None = None
+
+    @property
+    def released(self) -> dict[str, Tensor]:
+        """The weights that the run would release."""
+        part = "average." if self.identity.recipe["ema_decay"] else "model."
+        return {name.removeprefix(part): value for name, value in self.tensors.items() if name.startswith(part)}
 
 
 def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -74,11 +85,11 @@ def architecture_digest(model: nn.Module) -> str:
     return digest({}, re.sub(r"0x[0-9a-f]+", "", f"{layers}{shapes}"))  # addresses differ between processes
 
 
-def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+def save_checkpoint(path: Path, checkpoint: Checkpoint, lock: FolderLock | None = None) -> None:
     facts = {**vars(checkpoint), "identity": asdict(checkpoint.identity), "format_version": FORMAT_VERSION}
     tensors = on_host(facts.pop("tensors"))
     text = json.dumps(facts)
-    write_atomically(path, save(tensors, {"facts": text, "sha256": digest(tensors, text)}))
+    write_atomically(path, save(tensors, {"facts": text, "sha256": digest(tensors, text)}), lock)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,8 +60,26 @@ class RunFolder:
             raise ValueError(f"{self.root} holds a model but no checkpoint to resume from: choose another folder")
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """After a crash or a full disk, `path` holds its old content or all of the new."""
+@dataclass(frozen=True)
+class FolderLock:
+    path: Path
+    held: os.stat_result  # no other file can get this one's inode while the lock keeps it open
+
+    def check(self) -> None:
+        """A lock goes with its folder. Whatever is made in that place afterwards is someone else's."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if os.path.samestat(self.held, self.path.stat()):
+                return
+        raise ValueError(
+            f"{self.path.parent} was deleted or moved while this job was working in it, so the job has stopped and "
+            "left that place alone: start it again, with --resume if the folder was moved"
+        )
+
+
+def write_atomically(path: Path, content: bytes | str, lock: FolderLock | None = None) -> None:
+    """After a crash or a full disk, `path` holds its old content or all of the new. A lost `lock` writes nothing."""
+    if lock:
+        lock.check()
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,6 +87,8 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
+        if lock:
+            lock.check()
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
@@ -76,12 +96,12 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, value: Any, lock: FolderLock | None = None) -> None:
+    write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n", lock)
 
 
 @contextmanager
-def folder_lock(folder: Path) -> Iterator[None]:
+def folder_lock(folder: Path) -> Iterator[FolderLock]:
     """Keep other processes out of `folder`. The system drops the lock when its holder dies."""
     lock = FileLock(folder / ".lock", timeout=0)
     try:
@@ -89,7 +109,7 @@ def folder_lock(folder: Path) -> Iterator[None]:
     except Timeout:
         raise ValueError(f"another process is working in {folder}: wait for it to end, or stop it") from None
     try:
-        yield
+        yield FolderLock(folder / ".lock", (folder / ".lock").stat())
     finally:
         lock.release()
 

@@ -1,10 +1,10 @@
 """A recipe applied to the number of records: batch size, steps and the schedule. All of it is public."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from dpadv.attacks import PGD
+from dpadv.training.defaults import usual_batch_size, usual_delta, usual_learning_rate
 from dpadv.training.recipe import Recipe
 
 
@@ -42,23 +42,16 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, num_records: int) -> Plan:
-    # Private runs want large batches, which drown the noise: 8 √N is about 2,000 at MNIST's size.
-    batch_size = recipe.batch_size or min(num_records, round(8 * math.sqrt(num_records)) if recipe.private else 64)
+    if recipe.origin.num_records not in (None, num_records):  # scaled to another run's data
+        recipe = recipe.replace(**dict.fromkeys(recipe.origin.derived))
+    settings = recipe.model_dump()
+    batch_size = recipe.batch_size or usual_batch_size(settings, num_records)
     if batch_size > num_records:
         raise ValueError(
             f"batch_size is {batch_size}, but there are only {num_records} training records: "
             "lower it, or leave it out of the recipe to have it scaled to the data"
         )
-    learning_rate = recipe.learning_rate or _usual_learning_rate(recipe, batch_size)
-    delta = recipe.delta or min(1e-5, 0.5 / num_records)
-    filled = recipe.replace(batch_size=batch_size, learning_rate=learning_rate, delta=delta)
+    learning_rate = recipe.learning_rate or usual_learning_rate(settings, batch_size)
+    delta = recipe.delta or usual_delta(num_records)
+    filled = recipe.filled(num_records, batch_size=batch_size, learning_rate=learning_rate, delta=delta)
     return Plan(filled, num_records, batch_size, learning_rate, delta)
-
-
-def _usual_learning_rate(recipe: Recipe, batch_size: int) -> float:
-    if recipe.optimizer != "sgd":
-        return 1e-3
-    if not recipe.private:
-        return 0.02
-    # A step's length is rate x max_grad_norm, and its noise is in proportion to that over the batch size.
-    return 0.2 * min(1.0, batch_size / 256) / recipe.max_grad_norm

@@ -1,5 +1,7 @@
 """The model and the optimizer that a recipe asks for, made from public values alone."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from dpadv.models import build_model, load_starting_weights
 from dpadv.models.cnn import Shape
 from dpadv.privacy.validation import refuse_batch_statistics, replace_batch_norm
 from dpadv.training.recipe import CUSTOM_MODEL, Recipe
+from dpadv.training.weight_files import WeightFile, changed_weights_error, describe
 
 
 def architecture(recipe: Recipe, shape: Shape, num_classes: int, given: nn.Module | None) -> nn.Module:
@@ -19,18 +22,26 @@ def architecture(recipe: Recipe, shape: Shape, num_classes: int, given: nn.Modul
         model = build_model(
             recipe.model, shape, num_classes, width=recipe.width, pixel_threshold=recipe.pixel_threshold
         )
+    elif recipe.model == CUSTOM_MODEL and recipe.width != 1 and "width" in recipe.origin.pinned:
+        raise ValueError("width applies to the built-in models only, not to a module that is passed in: leave it out")
+    if given is None and recipe.batch_norm and "batch_norm" in recipe.origin.pinned and not _has_batch_norm(model):
+        raise ValueError(f"{recipe.model} has no BatchNorm, so batch_norm would have no effect: leave it out")
     return replace_batch_norm(model) if recipe.batch_norm == "group" else model
 
 
-def prepare_for_training(model: nn.Module, recipe: Recipe) -> None:
+def prepare_for_training(model: nn.Module, recipe: Recipe) -> WeightFile | None:
     """Load the starting weights, freeze what is not to be trained, and refuse what would leak."""
-    if recipe.private and recipe.batch_norm is None and any(isinstance(m, BatchNorm) for m in model.modules()):
+    if recipe.private and recipe.batch_norm is None and _has_batch_norm(model):
         raise ValueError(
             "the model has BatchNorm, whose statistics mix records and are released without noise: set batch_norm "
             '(--batch-norm) to "frozen" to keep those of the starting weights, or to "group" to use GroupNorm'
         )
+    file = None
     if recipe.weights is not None:
-        load_starting_weights(model, recipe.weights)
+        file = describe(Path(recipe.weights))
+        if recipe.origin.weights_sha256 not in (None, file.sha256):
+            raise changed_weights_error(recipe.weights)
+        file.mark(model, load_starting_weights(model, recipe.weights))
     if recipe.train_only:
         _freeze_all_but(model, recipe.train_only)
     if not any(p.requires_grad for p in model.parameters()):
@@ -38,6 +49,11 @@ def prepare_for_training(model: nn.Module, recipe: Recipe) -> None:
     if recipe.private:
         refuse_batch_statistics(training_mode(model, recipe))
     model.eval()
+    return file
+
+
+def _has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, BatchNorm) for module in model.modules())
 
 
 def training_mode(model: nn.Module, recipe: Recipe) -> nn.Module:

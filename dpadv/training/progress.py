@@ -8,10 +8,8 @@ from time import monotonic
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from dpadv.privacy.accounting import round_up
 from dpadv.training.plan import Plan
-
-_EPSILON_SECONDS = 10  # the accountant takes about 0.1 s, so it is asked ahead and seldom
+from dpadv.training.statement import rounded_up
 
 
 class ProgressBar:
@@ -25,7 +23,7 @@ class ProgressBar:
         self._bar = Progress(*columns, console=self._console, refresh_per_second=2, disable=not live)
         self._task = self._bar.add_task("starting", total=plan.steps, completed=first_step)
         self._started = monotonic()
-        self._epsilon, self._epsilon_step = 0.0, first_step
+        self._epsilon, self._epsilon_epoch = 0.0, 0
 
     def __enter__(self) -> "ProgressBar":
         self._bar.start()
@@ -43,11 +41,11 @@ class ProgressBar:
         if not self._shown or (self._bar.disable and steps_done % plan.steps_per_epoch):
             return
         rate = (steps_done - self._first_step) / max(1e-9, monotonic() - self._started)  # steps a second
-        parts = [f"epoch {math.ceil(steps_done / plan.steps_per_epoch)}/{plan.recipe.epochs}"]
+        epoch = math.ceil(steps_done / plan.steps_per_epoch)
+        parts = [f"epoch {epoch}/{plan.recipe.epochs}"]
         if self._epsilon_after is not None:
-            if steps_done > self._epsilon_step:
-                self._epsilon_step = min(plan.steps, steps_done + int(rate * _EPSILON_SECONDS))
-                self._epsilon = self._epsilon_after(self._epsilon_step)
+            if epoch != self._epsilon_epoch:  # the accountant is too slow to ask at every step
+                self._epsilon, self._epsilon_epoch = self._epsilon_after(epoch * plan.steps_per_epoch), epoch
             parts.append(f"ε spent ≤ {rounded_up(self._epsilon)}")
         parts.append(f"{rate * plan.batch_size:,.0f} examples/s")
         parts.append(f"{timedelta(seconds=round((plan.steps - steps_done) / rate))} left")
@@ -55,8 +53,3 @@ class ProgressBar:
             self.say("  ".join(parts))
         else:
             self._bar.update(self._task, completed=steps_done, description="  ".join(parts))
-
-
-def rounded_up(epsilon: float) -> str:
-    """Three decimals, never below the true value."""
-    return f"{round_up(math.ceil(round(epsilon * 1000, 6)) / 1000):g}"

@@ -5,13 +5,18 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import re
+from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
-from dpadv.training.recipe_files import merged, read_recipe
+from dpadv.training.defaults import ADVERSARIAL, PRIVATE
+from dpadv.training.recipe_changes import Settings, changed, dotted_keys
+from dpadv.training.recipe_checks import reaches, refuse_conflicts, refuse_unused
+from dpadv.training.recipe_files import read_table, run_folder_at
+from dpadv.training.recipe_origin import Origin, from_record, from_table, revised
 
 if TYPE_CHECKING:
     from dpadv.attacks import PGD
@@ -20,6 +25,8 @@ if TYPE_CHECKING:
 Strategy = Literal["none", "adv", "dp", "dp-adv"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 CUSTOM_MODEL = "custom"  # what a run records as its model when the caller passed in a module
+# Settings with all of these keys were dumped or saved. They describe every strategy, and nobody typed them.
+_DUMPED = {"strategy", "weights", "train_only", "batch_norm", "label_epsilon", "multiplicity", "training_attack"}
 
 
 def _fraction(value: Any) -> Any:
@@ -66,7 +73,9 @@ class Attack(_Settings):
     def build(self) -> PGD:
         from dpadv.attacks import PGD
 
-        step_size = self.step_size or self.radius * min(1.25, 2.5 / self.steps)
+        step_size = self.step_size
+        if step_size is None or not reaches(self.radius, step_size, self.steps):  # a saved run may hold such a step
+            step_size = self.radius * min(1.25, 2.5 / self.steps)
         return PGD(self.radius, step_size, self.steps, norm=self.norm, restarts=self.restarts)
 
 
@@ -80,7 +89,13 @@ class TrainingAttack(_Settings):
 
 
 class Recipe(_Settings):
-    """Every setting of a run. docs/recipes.md describes each; those left as None are scaled to the data."""
+    """Every setting of a run. docs/recipes.md describes each; those left as None are scaled to the data.
+
+    A setting that is unknown, of the wrong type or of no use to the strategy raises a ValueError that names it.
+
+    >>> Recipe(strategy="dp", epsilon=1.0, attack={"radius": "8/255"}).private
+    True
+    """
 
     strategy: Strategy = "dp-adv"
 
@@ -88,6 +103,7 @@ class Recipe(_Settings):
     width: Count = 1
     pixel_threshold: Annotated[float, BeforeValidator(_fraction), Field(gt=0, lt=1)] | None = None
     weights: str | None = None
+    pretrained_on_others: bool = False
     train_only: Annotated[tuple[str, ...], Field(strict=False)] = ()
     batch_norm: Literal["frozen", "group"] | None = None
 
@@ -114,11 +130,25 @@ class Recipe(_Settings):
     attack: Attack = Attack()
     training_attack: TrainingAttack = TrainingAttack()
 
+    _origin: Origin = PrivateAttr(Origin())
+
     def __init__(self, /, **settings: Any) -> None:
+        written = {} if settings.keys() >= _DUMPED else settings
+        if written:
+            settings = changed(_defaults(), written, _validated)
+            refuse_unused(written, settings["strategy"])
+            refuse_conflicts(settings, written)
         try:
             super().__init__(**settings)
         except ValidationError as error:
             raise ValueError(_one_line(error)) from None
+        self._origin = Origin(pinned=tuple(sorted(dotted_keys(written))))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and vars(self) == vars(other)  # wherever the settings came from
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
 
     @model_validator(mode="after")
     def _training_attack_is_valid(self) -> Recipe:
@@ -130,39 +160,76 @@ class Recipe(_Settings):
     def load(cls, source: str | Path = "fast", data: Data | str | Path | None = None, **overrides: Any) -> Recipe:
         """A shipped recipe for `data`, a TOML file, or the one that a run's or a study's folder was made with.
 
-        Overrides beat a file's strategy tables, which beat the rest of it.
+        `overrides` are applied as by `replace`, so they beat everything in the file.
+
+        >>> Recipe.load("fast", "digits", strategy="none").learning_rate
+        0.05
         """
-        label, table = read_recipe(
-            source, getattr(data, "source", data), str(overrides.get("strategy", cls().strategy))
-        )
-        table.setdefault("model", cls().model)
-        by_strategy = {strategy: table.pop(strategy, {}) for strategy in STRATEGIES}
+        if folder := run_folder_at(source, str(overrides.get("strategy", cls().strategy))):
+            from dpadv.training.records import read_record  # it imports torch
+
+            return cls.of_record(**read_record(folder).recipe_facts()).replace(**overrides)
+        label, table = read_table(source, getattr(data, "source", data))
         try:
-            usual = cls(**table).strategy
-            for strategy, changes in by_strategy.items():
-                if not isinstance(changes, dict) or "strategy" in changes:
-                    raise ValueError(f"{strategy} must be a table of settings other than strategy")
-                cls(**merged(table, changes))
+            settings, origin = from_table(table, overrides, _defaults(), _validated)
         except ValueError as error:
             raise ValueError(f"{label}: {error}") from None
-        return cls(**merged(merged(table, by_strategy.get(overrides.get("strategy", usual), {})), overrides))
+        return cls._made(settings, origin).replace(**overrides)
+
+    @classmethod
+    def of_record(cls, settings: Settings, **facts: Any) -> Recipe:
+        """The recipe that a run saved. Settings that it predates take their defaults."""
+        whole = _validated(_defaults() | settings)
+        return cls._made(whole, from_record(whole, _defaults(), _validated, **facts))
 
     def replace(self, **changes: Any) -> Recipe:
-        """A checked copy with some settings changed. A dict for an attack changes only the keys that it has."""
-        return Recipe(**merged(self.model_dump(), changes))
+        """A checked copy with some settings changed. A dict for an attack changes only the keys that it has.
+
+        Settings that were chosen to suit the old values follow: step sizes follow the radius and the number of
+        steps, the rate follows the optimizer and the clipping bound, and another strategy brings its own settings.
+
+        >>> recipe = Recipe.load("fast", "digits").replace(strategy="adv", attack={"radius": 0.3})
+        >>> recipe.learning_rate, recipe.attack.step_size
+        (0.05, 0.06)
+        """
+        return self._made(*revised(self.model_dump(), self._origin, changes, _validated))
+
+    def filled(self, num_records: int, **values: Any) -> Recipe:
+        """A copy with `values` for the settings that were left to be scaled to the data."""
+        derived = {key for key in values if getattr(self, key) is None} | set(self._origin.derived)
+        origin = dataclasses.replace(self._origin, derived=tuple(sorted(derived)), num_records=num_records)
+        return self._made(self.model_dump() | values, origin)
+
+    @classmethod
+    def _made(cls, settings: Settings, origin: Origin) -> Recipe:
+        recipe = cls(**settings)
+        recipe._origin = origin
+        return recipe
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
     @property
     def private(self) -> bool:
-        return self.strategy in ("dp", "dp-adv")
+        return self.strategy in PRIVATE
 
     @property
     def adversarial(self) -> bool:
-        return self.strategy in ("adv", "dp-adv")
+        return self.strategy in ADVERSARIAL
 
     def attack_in_training(self) -> Attack:
         own = self.training_attack.model_dump(exclude={"ramp"}, exclude_none=True)
         step_size = None if own else self.attack.step_size  # it suits only the radius and steps that it came with
         return self.attack.model_copy(update={"step_size": step_size, "restarts": 1, **own})
+
+
+def _defaults() -> Settings:
+    return Recipe().model_dump()
+
+
+def _validated(whole: Mapping[str, Any]) -> Settings:
+    return Recipe(**whole).model_dump()
 
 
 def _one_line(error: ValidationError) -> str:

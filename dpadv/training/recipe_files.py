@@ -27,14 +27,26 @@ def shipped_recipe(name: str, data: object) -> str:
     return shipped[name].read_text(encoding="utf-8")
 
 
-def read_recipe(source: str | Path, data: object, strategy: str) -> tuple[str, dict[str, Any]]:
-    """What to call the recipe in messages, and its table. `strategy` picks the run in a study's folder."""
-    if source == Path(source).stem:  # a bare word is a shipped recipe, and anything else a path
+def shipped_tables(data: object = None) -> list[dict[str, Any]]:
+    """Every shipped recipe or, given `data`, those for it."""
+    prefix = "" if data is None else f"{data if data in NAMED_SETS else _OWN_DATA}."
+    shipped = sorted((files(__package__) / "recipes").iterdir(), key=lambda file: file.name)
+    return [tomllib.loads(file.read_text(encoding="utf-8")) for file in shipped if file.name.startswith(prefix)]
+
+
+def run_folder_at(source: str | Path, strategy: str) -> RunFolder | None:
+    """The run that `source` names, if it names one. `strategy` picks the run in a study's folder."""
+    path = Path(source).expanduser()
+    if _is_shipped_name(source) or not path.is_dir():
+        return None
+    return RunFolder(path / strategy if (path / strategy).is_dir() else path)
+
+
+def read_table(source: str | Path, data: object) -> tuple[str, dict[str, Any]]:
+    """What to call the recipe in messages, and its table."""
+    if _is_shipped_name(source):
         return f"recipe {source!r}", tomllib.loads(shipped_recipe(str(source), data))
     path = Path(source).expanduser()
-    if path.is_dir():
-        run = path / strategy if (path / strategy).is_dir() else path
-        return str(run), _recipe_of(RunFolder(run))
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -48,21 +60,5 @@ def read_recipe(source: str | Path, data: object, strategy: str) -> tuple[str, d
     return str(path), table
 
 
-def _recipe_of(folder: RunFolder) -> dict[str, Any]:
-    from dpadv.training.checkpoint import load_checkpoint
-    from dpadv.training.runs import open_run
-
-    if folder.checkpoint.exists():
-        return load_checkpoint(folder.checkpoint).identity.recipe
-    return open_run(folder.root).recipe.model_dump()
-
-
-def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """`settings` with `changes` laid over them, table by table."""
-    result = dict(settings)
-    if changes.get("model") not in (None, settings.get("model")):
-        result.pop("pixel_threshold", None)  # it is the first layer of the model that is being replaced
-    for key, value in changes.items():
-        both_tables = isinstance(value, dict) and isinstance(settings.get(key), dict)
-        result[key] = {**settings[key], **value} if both_tables else value
-    return result
+def _is_shipped_name(source: str | Path) -> bool:
+    return source == Path(source).stem  # a bare word is a shipped recipe, and anything else a path

@@ -1,6 +1,5 @@
 """Reading a finished run."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,12 @@ from dpadv.models import BUILT_IN, names_code
 from dpadv.privacy.randomness import secret_rng
 from dpadv.training.checkpoint import load_checkpoint
 from dpadv.training.evaluation import PUBLIC_KEY
-from dpadv.training.files import RunFolder, check_format_version
+from dpadv.training.files import RunFolder
 from dpadv.training.preparation import architecture, lay_out
 from dpadv.training.recipe import Recipe
+from dpadv.training.records import read_json, read_record, read_weights
+from dpadv.training.release import with_earlier
+from dpadv.training.weight_files import check_started_from, describe, earlier_training
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,12 @@ class Run:
             )
         with torch.random.fork_rng(devices=[]):
             loaded = architecture(self.recipe, tuple(self.figures["shape"]), len(self.figures["classes"]), model)
+        weights = read_weights(self.folder.weights)[0]
         try:
-            loaded.load_state_dict(_read_tensors(self.folder.weights))
+            loaded.load_state_dict(weights)
         except RuntimeError as error:
             raise ValueError(f"{self.folder.weights} does not fit the model: {error}") from error
+        describe(self.folder.weights).mark(loaded, weights)
         if model is None and self.recipe.model in BUILT_IN:
             lay_out(loaded, torch.channels_last)
         return loaded.eval()
@@ -70,6 +74,11 @@ class Run:
             )
         return data
 
+    def check_starting_weights(self) -> None:
+        """Refuse a file of starting weights that is no longer the one that the run used."""
+        if self.recipe.weights is not None and (path := Path(self.recipe.weights).expanduser()).exists():
+            check_started_from(load_checkpoint(self.folder.checkpoint), path)
+
     def probes(self) -> list[Probe]:
         epochs = range(1, self.recipe.epochs + 1)
         return [Probe(epoch, **_read_tensors(self.folder.probe(epoch))) for epoch in epochs]
@@ -77,29 +86,34 @@ class Run:
     def _origin(self) -> dict[str, Any]:
         if not self.folder.source.exists():
             raise ValueError(f"{self.folder.source} is missing: this needs the run's confidential/ folder")
-        return _read_json(self.folder.source)
+        return read_json(self.folder.source)
 
 
 def open_run(directory: str | Path) -> Run:
+    """A finished run. Its weights, run.json and checkpoint, as far as they are there, must belong together."""
     folder = RunFolder(Path(directory).expanduser())
-    if not folder.figures.exists():
-        remedy = "finish it with --resume" if folder.checkpoint.exists() else "give a folder that `dpadv train` wrote"
-        raise ValueError(f"{folder.root} holds no finished run: {remedy}")
-    figures = _read_json(folder.figures)
-    check_format_version(figures.get("format_version"), folder.figures)
-    if missing := {"recipe", "shape", "classes"} - set(figures):
-        raise ValueError(f"{folder.figures} is damaged: it lacks {', '.join(sorted(missing))}")
+    if not folder.figures.exists() and folder.checkpoint.exists():
+        raise ValueError(f"{folder.root} holds no finished run: finish it with --resume")
+    record = read_record(folder)
     try:
-        return Run(folder, Recipe(**figures["recipe"]), figures)
+        recipe, figures = Recipe.of_record(**record.recipe_facts()), record.figures
     except (TypeError, ValueError) as error:
         raise ValueError(f"{folder.figures}: {error}") from error
+    # 0.3.0 took all starting weights for public.
+    if "earlier_steps" not in figures and (earlier := earlier_training(record.checkpoint, figures["recipe"])).runs:
+        figures = with_earlier(figures, earlier)
+    return Run(folder, recipe, figures)
 
 
 def load_model(directory: str | Path, *, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:
     """A run's trained model, on the CPU and in eval mode. It takes N x C x H x W in [0, 1].
 
-    Only run.json and model.safetensors are read. If they name a `package.module:factory`, it is imported
-    only with `trust_code=True`. Given a `model`, the weights are loaded into that instead.
+    Only run.json and model.safetensors are needed, and files from different runs are refused. If they name a
+    `package.module:factory`, it is imported only with `trust_code=True`. Given a `model`, the weights are loaded
+    into that instead. Either way the model carries what was spent on it into any further training by dpadv.
+
+        model = load_model("runs/a")
+        predictions = model(images).argmax(1)
     """
     return open_run(directory).load_model(model=model, trust_code=trust_code)
 
@@ -107,13 +121,6 @@ def load_model(directory: str | Path, *, model: nn.Module | None = None, trust_c
 def data_digest(data: Data) -> str:
     with secret_rng(PUBLIC_KEY, torch.device("cpu")):  # a Dataset's random transforms must hash alike each time
         return data.digest()
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged ({error}): restore a copy") from error
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Tiny data, models and recipes, and real child processes that start in milliseconds."""
 
+import json
 import multiprocessing
 from contextlib import contextmanager
 from unittest import mock
@@ -7,12 +8,15 @@ from unittest import mock
 import dp_accounting  # noqa: F401  (loaded once here, and not in every child)
 import torch
 import torch._dynamo  # the first optimizer imports it
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from dpadv.data import Data
 from dpadv.training import Recipe, Trainer, trainer
+from dpadv.training.checkpoint import digest
 from dpadv.training.feed import Feed
+from dpadv.training.files import RunFolder
 
 torch.set_num_threads(1)
 SEED = 918273645546372819
@@ -65,6 +69,27 @@ def released(folder):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def as_written_by_0_3_0(root):
+    """Take out of a run's folder all that 0.3.0 did not write."""
+    folder = RunFolder(root)
+    with safe_open(folder.checkpoint, "pt") as file:
+        facts = json.loads(file.metadata()["facts"])
+    facts = {key: facts[key] for key in ("identity", "starting_weights", "noise_multiplier", "steps_done")}
+    recipe = facts["identity"]["recipe"]
+    del recipe["precision"], recipe["pretrained_on_others"]
+    text, tensors = json.dumps(facts | {"format_version": 1}), _read(folder.checkpoint)
+    save_file(tensors, folder.checkpoint, {"facts": text, "sha256": digest(tensors, text)})
+    if folder.figures.exists():
+        added = {"starting_weights_sha256", "weights_sha256", "own_epsilon", "earlier_steps", "pretrained_on_others"}
+        figures = {key: value for key, value in json.loads(folder.figures.read_text()).items() if key not in added}
+        folder.figures.write_text(json.dumps(figures | {"recipe": recipe}))
+        save_file(_read(folder.weights), folder.weights)
+
+
+def _read(path):
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
 
 @contextmanager

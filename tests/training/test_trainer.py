@@ -66,9 +66,10 @@ def test_without_noise_or_clipping_it_is_plain_pytorch(strategy, name, make):
         average.lerp_(flat(plain), 1 - min(0.2, (1 + step) / (10 + step)))
 
     recipe = tiny_recipe(strategy=strategy, optimizer=name, weight_decay=0.1, batch_size=24, epochs=4, decay_share=0.5)
+    recipe = recipe.replace(max_grad_norm=1e4) if recipe.private else recipe
     for decay, expected in ((0.0, flat(plain)), (0.2, average)):
         with noise_multiplier(0.0):
-            result = fit(recipe.replace(max_grad_norm=1e4, ema_decay=decay), model=steady_model(), physical_batch=7)
+            result = fit(recipe.replace(ema_decay=decay), model=steady_model(), physical_batch=7)
         torch.testing.assert_close(flat(result.model), expected, atol=1e-4, rtol=0)
 
 

@@ -11,7 +11,7 @@ from dpadv.audit.report import plots
 from dpadv.audit.report.plots import Json
 from dpadv.audit.roc import non_members_needed
 from dpadv.audit.verdict import ATTACK_NAMES
-from dpadv.training.progress import rounded_up
+from dpadv.training.statement import rounded_up
 
 STRATEGY_NAMES = {"none": "plain", "adv": "adversarial", "dp": "private", "dp-adv": "private and adversarial"}
 
