@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,7 @@ class PrivacyEngine:
             module, batch_first=batch_first, loss_reduction=loss_reduction, shared_arguments=shared_arguments
         )
         private_optimizer.custody = custody
+        custody.undo = weakref.WeakMethod(model.recorder.remove)
         custody.take()
         if noise_generator is not None:
             model.recorder.keys = loader.keys = private_optimizer.keys

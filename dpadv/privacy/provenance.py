@@ -66,11 +66,14 @@ def spent_names(model: nn.Module) -> list[str]:
 
 
 def end_custody(model: nn.Module) -> None:
-    """Stop putting the model's changes down to a loop that trained it before. That loop looks again if it goes on."""
+    """Take the model over from a loop that trained it before, so that its changes are not put down to that loop."""
     for layer in model.modules():
         if layer in _keepers:
             _recognise(layer)
-            _keepers.pop(layer)._stale = True
+            keeper = _keepers.pop(layer)
+            keeper._stale = True
+            if keeper.undo and (undo := keeper.undo()):
+                undo()
 
 
 class Account(Protocol):
@@ -91,6 +94,8 @@ class Custody:
         self._layers = weakref.WeakSet(layer for layer in model.modules() if _tensors(layer))
         self._account, self._pretrained_on_others = account, pretrained_on_others
         self._stale = True
+        # Makes the model plain again, for a trainer that takes it over. Weak, so that the model can be freed.
+        self.undo: weakref.WeakMethod[Callable[[], None]] | None = None
 
     def incoming(self) -> Spending:
         """What was spent on the weights as they are now, outside the account."""

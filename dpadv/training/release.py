@@ -56,9 +56,10 @@ def with_earlier(figures: Mapping[str, Any], earlier: Spending) -> dict[str, Any
 
 
 def labelled_weights(
-    weights: dict[str, Tensor], figures: Mapping[str, Any], spent: Spending, trained: Collection[str]
+    weights: dict[str, Tensor], figures: Mapping[str, Any], earlier: Spending, trained: Collection[str]
 ) -> tuple[bytes, str]:
     """model.safetensors and its digest. Wherever it is copied to, it says what was spent on it."""
-    label = {"claims": {key: figures[key] for key in CLAIMS}, "spent": spent.to_json(), "trained": sorted(trained)}
-    content = save(weights, {LABEL: json.dumps(label)})  # one key, because several are written in no fixed order
+    claims = {key: figures[key] for key in CLAIMS}
+    label = json.dumps({"claims": claims, "earlier": earlier.to_json(), "trained": sorted(trained)})
+    content = save(weights, {LABEL: label})  # one key, because several are written in no fixed order
     return content, hashlib.sha256(content).hexdigest()

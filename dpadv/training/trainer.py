@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from safetensors.torch import save
@@ -95,6 +95,8 @@ class Trainer:
             raise ValueError("resume needs the folder of the run: pass `out`")
         if physical_batch is not None and physical_batch < 1:
             raise ValueError(f"physical_batch is {physical_batch}, but should be at least 1")
+        if model is not None and hasattr(model, "to_standard_module"):  # what `make_private` returns
+            model = cast(Any, model).to_standard_module()
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module  # the trainer reduces gradients itself, once a step
         self.device = pick_device(device)
@@ -133,7 +135,7 @@ class Trainer:
                 figures = self._ranks.from_leader(self._finished) or self._train_and_release()
                 self.model.load_state_dict(self._state.released_model().state_dict())
             finally:  # an interrupted run has spent its steps too
-                mark(self.model, self._spent(self.model.state_dict()), self._trained(), trained_here=True)
+                mark(self.model, self._spent(), self._trained(), trained_here=True)
         self.model.zero_grad()
         return Result(self.model.eval(), figures)
 
@@ -340,15 +342,16 @@ class Trainer:
         own = self._start.noise_multiplier, self.plan.sample_rate, steps
         return history_epsilon([*self._earlier.history, own], self.plan.delta)
 
-    def _spent(self, weights: dict[str, Tensor]) -> Spending:
+    def _spent(self) -> Spending:
         steps = min(self.plan.steps, self._state.steps_done + 1)  # a step may be half done
-        return self._earlier.plus(own_spending(weights, self._start.noise_multiplier, self.plan.sample_rate, steps))
+        own = own_spending(self.model.state_dict(), self._start.noise_multiplier, self.plan.sample_rate, steps)
+        return self._earlier.plus(own)
 
     def _trained(self) -> set[str]:
         return {*self._start.trained, *trained_names(self.model, self._start.identity.recipe)}
 
     def _labelled(self, weights: dict[str, Tensor], figures: dict[str, Any]) -> tuple[bytes, str]:
-        return labelled_weights(weights, figures, self._spent(weights), self._trained())
+        return labelled_weights(weights, figures, self._earlier, self._trained())
 
 
 def _as_data(data: Data | str | Path | tuple[Any, Any], legacy: bool) -> Data:

@@ -14,6 +14,8 @@ from dpadv.training.checkpoint import Checkpoint, digest
 from dpadv.training.files import RunFolder
 from dpadv.training.records import LABEL, Record, file_sha256, read_json, read_record, read_weights
 
+_STEPS = ("noise_multiplier", "sample_rate", "steps")
+
 
 @dataclass(frozen=True)
 class WeightFile:
@@ -42,13 +44,17 @@ def describe(path: Path, visited: tuple[Path, ...] = ()) -> WeightFile:
         )
     sha256 = file_sha256(path)
     if LABEL in metadata:
-        label = read_weights(path)[1]
-        return WeightFile(sha256, Spending.from_json(label.get("spent", "")), label.get("trained", ()))
+        weights, label = read_weights(path)
+        try:
+            own = own_spending(weights, *(label["claims"][key] for key in _STEPS))
+            return WeightFile(sha256, Spending.from_json(label["earlier"]).plus(own), label["trained"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path}: its record of the privacy spent is damaged: restore a copy") from error
     if (record := _run_around(path.resolve(), sha256)) is None:
         return WeightFile(sha256)
-    figures, earlier = record.figures, earlier_training(record.checkpoint, record.figures["recipe"], visited)
-    own = own_spending(read_weights(path)[0], figures["noise_multiplier"], figures["sample_rate"], figures["steps"])
-    return WeightFile(sha256, earlier.plus(own), unlabelled_recipe=figures["recipe"])
+    recipe = record.figures["recipe"]
+    own = own_spending(read_weights(path)[0], *(record.figures[key] for key in _STEPS))
+    return WeightFile(sha256, earlier_training(record.checkpoint, recipe, visited).plus(own), unlabelled_recipe=recipe)
 
 
 def earlier_training(

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from dpadv.audit import audit_run, run
 from dpadv.audit.retraining import joined
 from dpadv.data import Data
-from dpadv.training import Trainer, folder_lock
+from dpadv.training import Recipe, Trainer, folder_lock
 from dpadv.training.state import TrainingState
 from tests.audit.helpers import (
     NO_TRAINING,
@@ -27,6 +27,7 @@ from tests.audit.helpers import (
     quick_recipe,
     strict_json,
 )
+from tests.training.helpers import noise_multiplier
 
 CLASSES = ("<script>alert(1)</script>", r"$\frac{1$ or $2", "猫 & {{ 7*7 }}", "bell\x07\udcff")
 DATA = noise_data(classes=CLASSES)
@@ -105,8 +106,9 @@ def test_class_names_and_paths_stay_text(private):
 
 
 def test_a_false_promise_is_refuted(private, tmp_path, no_page):
-    folder = shutil.copytree(private[0], tmp_path / "run")
-    (folder / "run.json").write_text(json.dumps(strict_json(folder / "run.json") | {"noise_multiplier": 0.01}))
+    folder = tmp_path / "run"
+    with noise_multiplier(0.01):  # and a printed ε of 1
+        Trainer(Recipe.load(private[0]), DATA, out=folder, seed=0).fit()
     verdict = audit_run(folder, replace(NO_TRAINING, gradient_canaries=1000), data=DATA)["verdict"]
     assert verdict["promise_refuted"]
     assert verdict["findings"][0]["headline"] == "The privacy promise is broken."

@@ -222,11 +222,11 @@ def test_released_files_hold_nothing_else_of_the_training_records(tmp_path):
     for name, train in (("a", data.train), ("b", replace(tiny_data(seed=1).train, labels=data.train.labels * 0))):
         fit(data=replace(data, train=train), out=tmp_path / name, seed=SEED)
         figures = json.loads((tmp_path / name / "run.json").read_text())
-        del figures["test_accuracy"], figures["robust_accuracy"]
+        del figures["test_accuracy"], figures["robust_accuracy"], figures["weights_sha256"]
         with safe_open(tmp_path / name / "model.safetensors", "pt") as file:
             runs.append((figures, file.metadata(), sorted(file.keys())))
         assert {path.name for path in (tmp_path / name).iterdir()} == {"confidential", "model.safetensors", "run.json"}
-    assert runs[0] == runs[1] and runs[0][1:] == (None, sorted(steady_model().state_dict()))
+    assert runs[0] == runs[1] and runs[0][2] == sorted(steady_model().state_dict())
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -24,6 +24,7 @@ from tests.training.helpers import (
     contents,
     crash_after,
     fit,
+    flat,
     spy,
     steady_model,
     tiny_arrays,
@@ -202,6 +203,13 @@ def test_the_trainer_and_the_drop_in_count_each_other(wrapped):
     figures = fit(recipe(), model=wrapper if wrapped else model).figures
     assert figures["earlier_steps"] == [[4.0, 0.5, 2]]
     assert sorted(loop(model)[1].accountant.spent.history) == sorted([(4.0, 0.5, 4), tuple(steps_of(figures))])
+
+
+def test_a_drop_in_model_trains_without_privacy_as_a_plain_one_does():
+    model = steady_model()
+    private(model, TensorDataset(*tiny_arrays()[:2]))
+    trained = (fit(recipe(strategy="none"), model=each, seed=SEED).model for each in (model, steady_model()))
+    assert torch.equal(*map(flat, trained))
 
 
 def test_seeded_runs_that_differ_only_in_their_history_share_no_noise(runs, tmp_path):
