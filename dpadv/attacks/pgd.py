@@ -99,7 +99,7 @@ class PGD:
         try:
             # Leaving inference mode takes fresh copies of any tensors that were made in it.
             with torch.inference_mode(False), secret_rng(key, *devices), without_tf32(*devices):
-                x, y = x.detach().clone(), y.detach().to(x.device, copy=True)
+                x, y = x.detach().clone(), y.detach().clone()
                 self.check_inside(x)
                 return self.perturb(model, x, y, kernels.stream_state(subkey(key, "start"), x.device))
         finally:
@@ -174,7 +174,9 @@ class PGD:
         for _ in range(self.steps):
             with torch.enable_grad():
                 leaf = x_adv.detach().requires_grad_()
-                grad = objective.gradient(predict(leaf), y, leaf)
+                outputs = predict(leaf)
+                y = y.to(outputs.raw.device)  # the model may have moved its inputs
+                grad = objective.gradient(outputs, y, leaf)
             x_adv = region.step(x_adv, grad, centre)
         return region.rounded(x_adv, x)
 
@@ -223,8 +225,9 @@ def _in_proportion(step_size: Tensor, radius: Tensor) -> bool:
 def _worst(victim: Victim, objective: Objective, tried: list[Tensor], y: Tensor) -> Tensor:
     """For each example the attempt with the highest loss, from among those that fool the model if any does."""
     outputs = [victim(x_adv) for x_adv in tried]
+    y, device = y.to(outputs[0].raw.device), tried[0].device
     values = torch.stack([objective.values(each, y) for each in outputs])  # [restarts, B]
     if flags := [fooled for each in outputs if (fooled := objective.fooled(each, y)) is not None]:
         wrong = torch.stack(flags)
         values = values.masked_fill(wrong.any(0) & ~wrong, -math.inf)
-    return torch.stack(tried)[values.argmax(0), torch.arange(len(y), device=y.device)]
+    return torch.stack(tried)[values.argmax(0).to(device), torch.arange(len(y), device=device)]
