@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--batches", nargs="+", type=int, help="default: what suits the device")
     parser.add_argument("--steps", nargs="+", choices=["dp", "dp-adv"], default=["dp", "dp-adv"])
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of every side's model")
     parser.add_argument("--no-compile", action="store_true", help="leave out the baseline that takes minutes to build")
     parser.add_argument("--seconds", type=float, default=8, help="of timing for each row, at least three rounds")
     parser.add_argument("--out", type=Path, default=Path("bench-results"), help="default: %(default)s")
@@ -42,11 +43,12 @@ def main() -> None:
         "device": torch.cuda.get_device_name() if ON_GPU else cpuinfo.get_cpu_info()["brand_raw"],
         "threads": torch.get_num_threads(),
         "versions": {name: importlib.metadata.version(name) for name in ("torch", "opacus", "transformers")},
+        "precision": options.precision,
         "compiled_baseline": not options.no_compile,
         "rows": [],
     }
     for name in options.models:
-        workload = WORKLOADS[name]
+        workload = dataclasses.replace(WORKLOADS[name], bf16=options.precision == "bf16")
         for step in options.steps:
             if step == "dp-adv" and not workload.is_images:
                 continue

@@ -22,7 +22,7 @@ CPU_ROWS = [(256, 1, False), (4096, 1, False), (32, 16, False), (32, 16, True)]
 def measure(batch: int, views: int, adversarial: bool) -> tuple[float, float]:
     """Seconds for a step, and the peak memory above that of the model and the data."""
     x, y = torch.randint(256, (batch, *CIFAR), dtype=torch.uint8), torch.randint(10, (batch,))
-    setting = sides.Setting(WORKLOADS["wrn-16-4"].model(DEVICE), x.to(DEVICE), y.to(DEVICE), adversarial)
+    setting = sides.Setting(WORKLOADS["wrn-16-4"].model(DEVICE), x.to(DEVICE), y.to(DEVICE), adversarial, bf16=ON_GPU)
     step = sides.trainer(setting, multiplicity=views, crop_padding=4, flip=True, training_attack={"steps": 2})
     idle = peak_megabytes(DEVICE)
     return min(seconds(step) for _ in range(5 if ON_GPU else 1)), peak_megabytes(DEVICE) - idle

@@ -22,6 +22,8 @@ PHYSICAL_SIZES = (64, 256, 1024, 4096) if ON_GPU else (16, 32, 64, 128, 512, 204
 OPACUS_MODES = ("ghost", "hooks", "ew", "functorch")
 _CHECKED_EXAMPLES = 8
 _TOLERANCE = 2e-2 if ON_GPU else 2e-3  # every side leaves cuDNN's TF32 on
+_BF16_TOLERANCE = 0.15
+_MEMORY_ROWS = 1024 if ON_GPU else 64
 _DENSE_BYTES = 2**35 if ON_GPU else 2**32  # the most that a side which materialises every gradient may need
 
 
@@ -48,11 +50,16 @@ def _check(side: Side, workload: Workload, seed: int) -> None:
     copies = (side.physical or 0) // _CHECKED_EXAMPLES if side.make is sides.compiled_vmap else 1
     x, y = (torch.cat([column] * copies) for column in workload.batch(_CHECKED_EXAMPLES, DEVICE, seed))
     rate = 1e3  # so that the change stands clear of the weights' own rounding
-    model, step = side.prepare(Setting(workload.model(DEVICE), x, y, noise=0.0, bound=bound, lr=rate))
+    model, step = side.prepare(
+        Setting(workload.model(DEVICE), x, y, noise=0.0, bound=bound, lr=rate, bf16=workload.bf16)
+    )
     before = copy.deepcopy(model.state_dict())
     step()
     moved = {name: (before[name] - model.state_dict()[name]).cpu() * _CHECKED_EXAMPLES / rate for name in expected}
-    oracle.assert_same(moved, expected, _TOLERANCE)
+    if workload.bf16:  # a small parameter's gradient can be mostly rounding, so the step is judged as a whole
+        oracle.assert_same({"all": oracle.flat(moved)}, {"all": oracle.flat(expected)}, _BF16_TOLERANCE)
+    else:
+        oracle.assert_same(moved, expected, _TOLERANCE)
 
 
 def check_attacks(workload: Workload) -> None:
@@ -73,7 +80,9 @@ def seconds(step: Step) -> float:
 
 
 def prepared(side: Side, workload: Workload, batch: int, adversarial: bool = False) -> Step:
-    return side.prepare(Setting(workload.model(DEVICE), *workload.batch(batch, DEVICE), adversarial))[1]
+    return side.prepare(
+        Setting(workload.model(DEVICE), *workload.batch(batch, DEVICE), adversarial, bf16=workload.bf16)
+    )[1]
 
 
 @functools.cache
@@ -178,7 +187,7 @@ def contenders(workload: Workload, batch: int, compile: bool) -> list[Side]:
 
 def alternate(steps: list[Step], budget: float, least_rounds: int = 3) -> list[list[float]]:
     """Each step's times, after a warm-up, taken in turn so that all see the same state of the machine."""
-    for step in steps * (4 if ON_GPU else 1):  # a CUDA graph is captured on the third run
+    for step in steps * (3 if ON_GPU else 1):  # a CUDA graph is captured on the third run
         step()
     gc.collect()
     rounds, deadline = [], time.monotonic() + budget
@@ -224,8 +233,13 @@ def time_row(workload: Workload, batch: int, adversarial: bool, compile: bool, b
     times = alternate([prepared(side, workload, batch, adversarial) for side in found], budget)
 
     def memory(side: Side) -> int | None:
-        wanted = batch <= 64 and not adversarial and side.make is not sides.compiled_vmap and "written" not in side.name
-        return peak_bytes(side, workload, batch) if wanted else None
+        wanted = (
+            (ON_GPU or batch <= _MEMORY_ROWS)
+            and not adversarial
+            and side.make is not sides.compiled_vmap
+            and "written" not in side.name
+        )
+        return peak_bytes(side, workload, min(batch, _MEMORY_ROWS)) if wanted else None
 
     return [
         Timing(side.name, side.detail, tuple(np.quantile(each, [0.2, 0.5, 0.8]).tolist()), len(each), memory(side))

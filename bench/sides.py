@@ -250,7 +250,7 @@ def functional(setting: Setting) -> Step:
     return step
 
 
-def trainer(setting: Setting, **recipe: Any) -> Step:
+def trainer(setting: Setting, replay: bool = True, **recipe: Any) -> Step:
     """The trainer's own loop, sampling and loading included."""
     model, x = setting.model.to(memory_format=torch.channels_last), setting.x
     recipe = {
@@ -267,7 +267,7 @@ def trainer(setting: Setting, **recipe: Any) -> Step:
         expected_batch_size=len(x),
         reuse_sums=True,
     )
-    execution = Execution(x.device, setting.bf16, replay=True)
+    execution = Execution(x.device, setting.bf16, replay)
     with execution.autocast():
         size = setting.physical or records_per_batch(model, torch.zeros_like(x[:2]).float(), plan.recipe.multiplicity)
     sizes = BatchSizes.for_run(plan, size, 1, one_shape=x.is_cuda or setting.bf16)
@@ -278,6 +278,14 @@ def trainer(setting: Setting, **recipe: Any) -> Step:
         next(steps)
 
     return step
+
+
+def _under_autocast(forward: Callable[[Tensor], Tensor], device: torch.device) -> Callable[[Tensor], Tensor]:
+    def narrowed(x: Tensor) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16):
+            return forward(x).float()
+
+    return narrowed
 
 
 @dataclass(frozen=True)
@@ -294,4 +302,6 @@ class Side:
             from opacus.validators import ModuleValidator
 
             model = ModuleValidator.fix(model).to(setting.x.device)
+        if setting.bf16:
+            model.forward = _under_autocast(model.forward, setting.x.device)
         return model, self.make(replace(setting, model=model, physical=self.physical))

@@ -26,4 +26,4 @@ def test_step(benchmark, model, batch, step, name):
         pytest.skip("it does not fit in memory, or does not match the oracle")
     benchmark.group, benchmark.extra_info["detail"] = f"{model}, {step}, {batch}", side.detail
     run = prepared(side, WORKLOADS[model], batch, adversarial=step == "dp-adv")
-    benchmark.pedantic(seconds, (run,), rounds=3, warmup_rounds=1)
+    benchmark.pedantic(seconds, (run,), rounds=3, warmup_rounds=5)

@@ -23,6 +23,7 @@ class Workload:
     vocabulary: int = 0  # token ids if not 0, and otherwise floats in [0, 1]
     label_each_token: bool = False
     held_out: bool = False  # never used for tuning
+    bf16: bool = False  # whether every side runs the model under autocast
 
     @property
     def is_images(self) -> bool:
