@@ -70,7 +70,7 @@ def test_replay_changes_nothing_through_a_ramp_a_schedule_and_empty_batches(
     for replay in (True, False):
         with_sizes(monkeypatch, [5, 8, 3, 7, 0, 6, 11, 1] * 3)
         with spy(op_list.OpList, "record") as recordings, noise_multiplier(1.0):
-            recipe = tiny_recipe(**CHANGING, strategy=strategy, precision=precision)
+            recipe = tiny_recipe(**CHANGING).replace(strategy=strategy, precision=precision)
             results.append(fit(recipe, model=OwnNet(), seed=SEED, cuda_graphs=replay))
         assert bool(recordings) == replay
     assert torch.equal(flat(results[0].model), flat(results[1].model)) and results[0].figures == results[1].figures
