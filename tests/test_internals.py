@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 
@@ -57,6 +58,72 @@ def test_hooks_versions_and_registries_are_seen():
     before = internals.version(mean)
     assert internals.view_base(mean[:1].add_(1)) is layer.running_mean
     assert internals.version(mean) == before + 1
+
+
+def test_gradient_hooks_are_counted():
+    weight = torch.ones(1, requires_grad=True)
+    assert internals.count_gradient_hooks(weight) == 0
+    weight.register_hook(print)
+    weight.register_post_accumulate_grad_hook(print)
+    assert internals.count_gradient_hooks(weight) == 2
+
+
+def test_a_dispatch_mode_sees_each_op_and_what_it_writes():
+    class Writes(internals.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            written.append([*map(id, internals.pytree.tree_leaves(internals.written_arguments(op, args, kwargs)))])
+            return op(*args, **kwargs)
+
+    x, y, written = torch.ones(2), torch.ones(2), []
+    with Writes():
+        x.sin()
+        torch.mul(x, x, out=y)
+        internals.add_each([x], [y])
+        internals.zero_each([y])
+    assert written == [[], [id(y)], [id(x)], [id(y)]] and (x.tolist(), y.tolist()) == ([2, 2], [0, 0])
+
+
+def test_a_callback_runs_when_the_backward_pass_has_ended():
+    x, seen = torch.ones((), requires_grad=True), []
+    out = 2 * x
+    out.register_hook(lambda _: internals.after_backward(lambda: seen.append(x.grad.item())))
+    out.backward()
+    assert seen == [2]
+
+
+def test_a_function_without_dispatch_is_not_handed_to_a_mode():
+    class Names(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    grad = torch.autograd.grad
+    for function, expected in ((grad, True), (internals.without_dispatch(grad), False)):
+        x, seen = torch.ones((), requires_grad=True), []
+        with Names():
+            assert function(2 * x, x) == (2,)
+        assert ("grad" in seen) == expected
+
+
+def test_the_global_generators_are_the_ones_that_seeding_reaches():
+    def draws(python, numpy):
+        random.seed(0)
+        np.random.seed(0)
+        return python.random(), numpy.random()
+
+    assert draws(*internals.GLOBAL_GENERATORS) == draws(random, np.random)
+
+
+@pytest.mark.null_gpu
+def test_allocation_to_a_pool_can_be_stopped_twice():
+    device, pool = torch.device("cuda", 0), torch.cuda.MemPool()
+    torch._C._cuda_beginAllocateCurrentThreadToPool(0, pool.id)
+    inside = torch.empty(2**25, device=device)
+    for _ in range(2):
+        internals.stop_allocating_to_pool(device, pool.id)
+    outside = torch.empty(2**25, device=device)
+    assert [segment["address"] for segment in pool.snapshot()] == [inside.data_ptr()] != [outside.data_ptr()]
+    torch._C._cuda_releasePool(0, pool.id)
 
 
 @pytest.mark.parametrize("name", dpadv.__all__)
