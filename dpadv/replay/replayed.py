@@ -19,6 +19,7 @@ from dpadv.replay.errors import ReplayMismatch, ReplayWarning, Unrecordable
 from dpadv.replay.guard import Guard
 from dpadv.replay.python_calls import following
 from dpadv.replay.trial import Trial
+from dpadv_kernels import KernelMismatch
 from dpadv_kernels.backend import uses_triton
 
 # Ordinary calls before one is watched. In the first, kernels compile and caches fill. A CPU gains less from a
@@ -130,11 +131,13 @@ class Replayed:
             trial.check(work, replay, self._exact)
         except (Unrecordable, Exception) as error:
             # The same step has just run in the ordinary way, so a fault here lies with the recording.
-            if isinstance(error, ReplayMismatch) or is_out_of_memory(error):
+            if isinstance(error, ReplayMismatch | KernelMismatch) or is_out_of_memory(error):
                 raise
             self._give_up(recording, str(error).partition("\n")[0])
         else:
             recording.replay, recording.inputs = replay, trial.inputs
+            if device.type == "cuda":
+                torch.cuda.empty_cache()  # the check's ordinary step took as much as the graph keeps
 
     def _give_up(self, recording: _Recording, cause: str) -> None:
         recording.start_over()

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dpadv.gradients import channels_last_ops
 from dpadv.internals import add_each, zero_each
 from dpadv.privacy.mechanism import sum_over_ranks
 from dpadv.privacy.randomness import secret_rng
@@ -37,10 +38,11 @@ def without_privacy(
     def attack_and_add(x: Tensor, y: Tensor, radius_share: Tensor, starts: Tensor) -> list[int]:
         """Add the batch's gradient to `sums`, and return the positions of the parameters that it reached."""
         views = make_views(model, x, y, plan, radius_share, starts)
-        with execution.autocast():
-            logits = model(views.flatten(0, 1)).float()
         optimizer.zero_grad()
-        (F.cross_entropy(logits, y.repeat_interleave(views.shape[1]), reduction="sum") / views_per_step).backward()
+        with channels_last_ops(x):
+            with execution.autocast():
+                logits = model(views.flatten(0, 1)).float()
+            (F.cross_entropy(logits, y.repeat_interleave(views.shape[1]), reduction="sum") / views_per_step).backward()
         reached = [i for i, param in enumerate(params) if param.grad is not None]
         add_each([sums[i] for i in reached], [params[i].grad for i in reached])
         optimizer.zero_grad()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dpadv.attacks import PGD
 from dpadv.attacks.evaluation import survivors
 from dpadv.data.splits import Data, Split, to_float
+from dpadv.gradients import channels_last_ops
 from dpadv.privacy.randomness import secret_rng
 from dpadv.replay import Replayed
 from dpadv.training.hardware import BatchTooLarge, halved, memory_guard
@@ -44,7 +45,8 @@ class Evaluator:
     def probe(self, model: nn.Module, data: Data) -> dict[str, Tensor]:
         """Logits and true labels of the same few thousand records of each split. Confidential."""
         if model not in self._predictors:
-            self._predictors[model] = Replayed(model, model) if self.replay else model
+            predict = partial(_logits, model)
+            self._predictors[model] = Replayed(predict, model) if self.replay else predict
 
         def fill(logits: Tensor, split: Split, indices: Tensor) -> None:
             # Into one tensor, because a list of small results would fragment the heap.
@@ -69,3 +71,8 @@ class Evaluator:
                     return work()
             except BatchTooLarge:
                 self.batch_size = halved(self.batch_size)
+
+
+def _logits(model: nn.Module, x: Tensor) -> Tensor:
+    with channels_last_ops(x):
+        return model(x)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dpadv.privacy.key_context import extended_history, step_context
 from dpadv.replay import Replayed
 from dpadv.training.feed import Feed
+from dpadv_kernels import check_kernels
 
 
 @dataclass
@@ -19,6 +20,9 @@ class Execution:
     replay: bool
     seeded: bool = False
     history: str = ""  # of the private steps so far: see `key_context`
+
+    def __post_init__(self) -> None:
+        check_kernels(self.device)  # before the run has written or spent anything
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

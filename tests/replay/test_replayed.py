@@ -9,6 +9,7 @@ import sys
 import time
 import types
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from dpadv.gradients import example_gradients
 from dpadv.privacy.clipping import Clipping, zero_sum
 from dpadv.privacy.randomness import secret_rng
 from dpadv.replay import Replayed, ReplayMismatch, ReplayWarning, op_list, replayed
+from dpadv_kernels import KernelMismatch
 from tests import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpadv.replay.ReplayWarning")
@@ -277,3 +279,9 @@ def test_a_profiler_goes_on_after_a_watched_step():
         before = sys.getprofile()
         assert Step(Changeable()).settle()
         assert sys.getprofile() is before
+
+
+def test_a_wrong_kernel_is_not_taken_for_a_fault_of_the_recording(monkeypatch):
+    monkeypatch.setattr(op_list.OpList, "record", mock.Mock(side_effect=KernelMismatch))
+    with pytest.raises(KernelMismatch):
+        Step(Changeable()).settle()
