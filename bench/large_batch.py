@@ -23,7 +23,8 @@ def measure(batch: int, views: int, adversarial: bool) -> tuple[float, float]:
     """Seconds for a step, and the peak memory above that of the model and the data."""
     x, y = torch.randint(256, (batch, *CIFAR), dtype=torch.uint8), torch.randint(10, (batch,))
     setting = sides.Setting(WORKLOADS["wrn-16-4"].model(DEVICE), x.to(DEVICE), y.to(DEVICE), adversarial, bf16=ON_GPU)
-    step = sides.trainer(setting, multiplicity=views, crop_padding=4, flip=True, training_attack={"steps": 2})
+    attack = {"training_attack": {"steps": 2}} if adversarial else {}
+    step = sides.trainer(setting, multiplicity=views, crop_padding=4, flip=True, **attack)
     idle = peak_megabytes(DEVICE)
     return min(seconds(step) for _ in range(5 if ON_GPU else 1)), peak_megabytes(DEVICE) - idle
 

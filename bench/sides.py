@@ -269,7 +269,7 @@ def trainer(setting: Setting, replay: bool = True, **recipe: Any) -> Step:
     )
     execution = Execution(x.device, setting.bf16, replay)
     with execution.autocast():
-        size = setting.physical or records_per_batch(model, torch.zeros_like(x[:2]).float(), plan.recipe.multiplicity)
+        size = setting.physical or records_per_batch(model, torch.zeros_like(x[:2]).float(), plan.recipe)
     sizes = BatchSizes.for_run(plan, size, 1, one_shape=x.is_cuda or setting.bf16)
     feed = Feed(Split.from_tensors(x, setting.y).to(x.device), Secrets(), Ranks(), x.device, torch.channels_last, sizes)
     steps = dp_adv(model, mechanism, feed, plan, execution, range(plan.steps))

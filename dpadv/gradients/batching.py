@@ -15,7 +15,7 @@ _CPU_BYTES = 24 * 2**20
 _CPU_MIN_ROWS, _CPU_IMAGES_PER_THREAD = 8, 128
 _CPU_FIRST_ROWS, _GPU_FIRST_ROWS = 64, 256
 _FIRST_GUESS = 32  # activations as a multiple of the input, until they have been seen
-_GPU_OVERHEAD = 24  # activations, their gradients and workspace, as a multiple of those that the engine counts
+_GPU_OVERHEAD = 12  # a step's peak measured up to 4.4 times the activations that are counted, so it takes under 40%
 _ATTACK_GROWTH = 4  # on a CPU; an attack keeps no per-example gradients
 _SLACK = 0.25  # of a piece, by which it may grow to save another
 

@@ -37,7 +37,6 @@ class CudaGraphs:
         # ordinary step, so that capture is thrown away.
         with self._capturing(torch.cuda.CUDAGraph()), ops:
             work()
-        torch.cuda.empty_cache()  # a graph has memory of its own, and cannot use what ordinary steps left cached
         with self._capturing(graph := torch.cuda.CUDAGraph()):
             outputs = work()
         self._in_use.add(graph)
@@ -50,6 +49,7 @@ class CudaGraphs:
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        torch.cuda.empty_cache()  # a capture can neither use nor free what ordinary steps left cached
         # A pool ends with its last graph, and cannot be taken up again.
         pool = next((other.pool() for other in self._in_use), None) or torch.cuda.graph_pool_handle()
         with torch.cuda.device(self._device), self.on_own_stream():

@@ -10,8 +10,13 @@ from dpadv.data import Split
 from dpadv.devices import is_out_of_memory
 from dpadv.gradients import map_examples
 from dpadv.gradients.batching import physical_batch_size
+from dpadv.training.footprint import records_within
+from dpadv.training.recipe import Recipe
 
-_MAX_IMAGES = 8192
+_MAX_IMAGES = 16384
+# For a step's tensors, which take up about a quarter more in the allocator's blocks. There must be room for that twice,
+# while a new graph is checked against an ordinary step.
+_MEMORY_SHARE = 0.32
 
 
 class BatchTooLarge(MemoryError):
@@ -68,12 +73,15 @@ def kept_on(split: Split, device: torch.device) -> Split:
     return split
 
 
-def records_per_batch(model: nn.Module, blank: Tensor, multiplicity: int) -> int:
+def records_per_batch(model: nn.Module, blank: Tensor, recipe: Recipe) -> int:
     """The size of a physical batch: what stays in cache on a CPU, and what fits in memory on a GPU."""
     with torch.no_grad():
         map_examples(model, model, [blank.unsqueeze(1)], None)  # the engine measures the activations as it goes
-    images = min(physical_batch_size(model, blank), _MAX_IMAGES)
-    return max(1, images // multiplicity)
+    if blank.is_cuda:
+        records = records_within(_MEMORY_SHARE * _memory(blank.device), model, blank[0], recipe)
+    else:
+        records = physical_batch_size(model, blank) // recipe.multiplicity
+    return max(1, min(records, _MAX_IMAGES // recipe.multiplicity))
 
 
 def _memory(device: torch.device) -> int:

@@ -120,7 +120,7 @@ class Trainer:
             blank = torch.zeros(2, *self.data.shape, device=self.device)
             self._memory_format = choose_memory_format(self.model.to(self.device), blank, len(self.data.classes))
             with self._execution.autocast():
-                suited = records_per_batch(self.model, blank, self.recipe.multiplicity)
+                suited = records_per_batch(self.model, blank, self.recipe)
         self._physical_batch = physical_batch or suited
 
     def fit(self) -> Result:

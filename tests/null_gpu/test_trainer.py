@@ -1,5 +1,6 @@
 """The trainer's CUDA path. No values can be checked here: tests/training/test_replay.py checks them on the CPU."""
 
+import gc
 import itertools
 import random
 
@@ -10,11 +11,17 @@ from torch import nn
 
 from dpadv.replay import ReplayWarning
 from dpadv.training import Trainer, trainer
+from dpadv_kernels import KernelMismatch, contact
 from tests import null_gpu
-from tests.training.helpers import SEED, before_each_batch, noise_multiplier, tiny_data, tiny_recipe
+from tests.gradients.test_cuda_path import Ops
+from tests.training.helpers import SEED, before_each_batch, noise_multiplier, spy, tiny_data, tiny_recipe
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.filterwarnings("error::dpadv.replay.ReplayWarning")]
-RAMPED = {"batch_size": 40, "attack": {"steps": 3}, "training_attack": {"ramp": 1.0}, "flip": True, "ema_decay": 0.9}
+
+
+def ramped(**changes):
+    recipe = tiny_recipe(batch_size=40, attack={"steps": 3}, training_attack={"ramp": 1.0}, flip=True, ema_decay=0.9)
+    return recipe.replace(**changes)
 
 
 class OwnNet(nn.Module):
@@ -34,7 +41,7 @@ def fit(model=None, out=None, seed=None, **changes):
         patch.setattr(
             trainer.TrainingState, "finish_step", lambda state: (finish(state), steps.append(null_gpu.total()))
         )
-        Trainer(tiny_recipe(**RAMPED | changes), tiny_data(400), model=model or OwnNet(), out=out, seed=seed).fit()
+        Trainer(ramped(**changes), tiny_data(400), model=model or OwnNet(), out=out, seed=seed).fit()
     return whole, [after - before for before, after in itertools.pairwise(steps)]
 
 
@@ -111,3 +118,57 @@ def test_a_seeded_run_asks_for_repeatable_kernels_everywhere(monkeypatch):
         _, steps = fit(seed=SEED, epochs=1)
     assert seen == {(True, True, False)} and switches() == (False, False, True)
     assert steps[-1].graph_launches and not steps[-1].syncs
+
+
+def test_wrong_kernels_stop_the_run_before_anything_is_written(monkeypatch, tmp_path):
+    monkeypatch.setattr(contact, "_wrong", {})
+    monkeypatch.setattr(contact, "_failed_cases", lambda _: ["clip_factors"])
+    with pytest.raises(KernelMismatch, match="clip_factors"):
+        Trainer(tiny_recipe(), tiny_data(), out=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("strategy", ["none", "adv", "dp", "dp-adv"])
+def test_no_part_of_a_run_copies_for_group_norm_or_pools_backward_in_channels_last(strategy, tmp_path):
+    layers = nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.AvgPool2d(3, 1, 1), nn.Flatten(), nn.Linear(128, 3)
+    recipe = tiny_recipe(strategy=strategy, epochs=1)
+    run = Trainer(recipe, tiny_data(), model=nn.Sequential(*layers), out=tmp_path, cuda_graphs=False)
+    with Ops() as ops, noise_multiplier(1.0):
+        run.fit()
+    assert {tensors[1][1] for name, tensors in ops.seen if "avg_pool2d_backward" in name} == {(128, 16, 4, 1)}
+    assert not [name for name, _ in ops.seen if "group_norm" in name]
+
+
+def hungry():
+    """Megabytes of activations for an image of 6 by 6."""
+    layers = [nn.Upsample(256), nn.Conv2d(3, 16, 1), nn.Tanh(), nn.Conv2d(16, 16, 1), nn.Tanh()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3))
+
+
+@pytest.fixture
+def memory():
+    """The device's bytes, with nothing of earlier tests left in them."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.get_device_properties(0).total_memory
+
+
+LARGE = {"batch_size": 400, "multiplicity": 64, "epochs": 3}
+
+
+@pytest.mark.parametrize("changes", [{}, {"strategy": "dp", "precision": "fp32"}, {"train_only": ["7"]}], ids=str)
+def test_a_large_batch_takes_a_good_part_of_the_memory_and_never_runs_out(changes, memory):
+    with spy(trainer, "halved") as halvings, spy(trainer, "records_per_batch") as sizes:
+        _, steps = fit(hungry(), **LARGE | changes)
+        assert 0.25 < torch.cuda.max_memory_allocated() / memory < 0.5
+        Trainer(ramped(**LARGE | changes), tiny_data(400), model=hungry())
+    assert not halvings and steps[-1].graph_launches > 1 and sizes[0][1] == sizes[1][1]
+
+
+def test_a_graph_that_finds_no_room_is_made_again_at_half_the_size(memory):
+    taken = torch.empty(int(0.45 * memory), dtype=torch.uint8, device="cuda")
+    with spy(trainer, "halved") as halvings:
+        _, steps = fit(hungry(), **LARGE)
+    assert len(halvings) == 1 and steps[-1].graph_launches > 1
+    del taken
