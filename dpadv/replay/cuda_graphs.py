@@ -23,6 +23,7 @@ class CudaGraphs:
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
         """Work must have run on the capturing stream once, so that cuBLAS has its workspace there."""
+        torch.cuda.empty_cache()  # memory cached for another stream is of no use here, and a capture cannot free it
         usual = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(usual)
         try:
@@ -49,7 +50,6 @@ class CudaGraphs:
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-        torch.cuda.empty_cache()  # a capture can neither use nor free what ordinary steps left cached
         # A pool ends with its last graph, and cannot be taken up again.
         pool = next((other.pool() for other in self._in_use), None) or torch.cuda.graph_pool_handle()
         with torch.cuda.device(self._device), self.on_own_stream():

@@ -101,6 +101,8 @@ class Guard:
             return [vars(value)]
         if isinstance(value, FunctionType):  # its globals count only once it runs
             return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        if (value if isinstance(value, type) else type(value)).__module__.partition(".")[0] == "triton":
+            return ()  # its caches grow with every kernel that is compiled, which changes no result
         if isinstance(value, type):
             return self._note_class(value)
         if isinstance(value, weakref.ref):

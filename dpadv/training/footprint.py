@@ -22,7 +22,7 @@ def records_within(budget: float, model: nn.Module, image: Tensor, recipe: Recip
     while True:
         # This is too few, since it charges the records for copies of the weights too. A larger trial charges less.
         fit = int(trial * budget / _peak_bytes(model, image, trial, recipe))
-        if fit < 2 * _TRIAL_SHARE * trial or fit > 2 * recipe.batch_size:
+        if fit < 2 * _TRIAL_SHARE * trial or fit > 2 * (recipe.batch_size or fit):
             return fit
         trial = fit // _TRIAL_SHARE
 

@@ -172,3 +172,15 @@ def test_a_graph_that_finds_no_room_is_made_again_at_half_the_size(memory):
         _, steps = fit(hungry(), **LARGE)
     assert len(halvings) == 1 and steps[-1].graph_launches > 1
     del taken
+
+
+def test_compiling_another_kernel_does_not_end_a_recording():
+    import triton
+
+    @triton.jit
+    def _idle_kernel():
+        pass
+
+    with before_each_batch(lambda batch: batch.place[0] == 6 and _idle_kernel[(1,)]()):
+        _, steps = fit(epochs=1)
+    assert all(step.graph_launches for step in steps[2:])
