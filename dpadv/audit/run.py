@@ -15,19 +15,19 @@ from dpadv.audit.canaries import CanaryAudit, audit_gradient_canaries, audit_inp
 from dpadv.audit.classifier import audit_membership
 from dpadv.audit.epochs import audit_epoch
 from dpadv.audit.intervals import CONFIDENCE
+from dpadv.audit.legacy import legacy_faults
 from dpadv.audit.options import DEFAULT_OPTIONS, AuditOptions
 from dpadv.audit.report import audit_page
 from dpadv.audit.report.samples import sample_images
 from dpadv.audit.retraining import Retrainer, repeated_recipe
 from dpadv.audit.robustness import audit_robustness
 from dpadv.audit.verdict import judge
-from dpadv.data import Data
 from dpadv.privacy.clipping import Clipping
 from dpadv.training import Run, folder_lock, open_run, write_atomically, write_json
 from dpadv.training.evaluation import PUBLIC_KEY
 from dpadv.training.hardware import pick_device
 from dpadv.training.records import file_sha256
-from dpadv.training.runs import data_digest
+from dpadv.training.run_data import Source, data_digest
 
 Say = Callable[[str], None]
 
@@ -46,7 +46,7 @@ def audit_run(
     directory: str | Path,
     options: AuditOptions = DEFAULT_OPTIONS,
     *,
-    data: Data | str | Path | None = None,
+    data: Source | None = None,
     build_model: Callable[[], nn.Module] | None = None,
     trust_code: bool = False,
     device: torch.device | str | None = None,
@@ -98,10 +98,12 @@ def audit_run(
         canaries = _canary_audits(run, retrainer, options, cache, say)
         promise = {"epsilon": figures["epsilon"], "delta": figures["delta"], "label_epsilon": run.recipe.label_epsilon}
         promise["earlier_training"] = bool(figures.get("earlier_steps"))
+        verdict = judge(membership, robustness, canaries, **promise)
+        verdict.findings[:0] = legacy_faults(run, loaded)
         audit = {
             "format_version": FORMAT_VERSION,
             "notice": NOTICE,
-            "verdict": asdict(judge(membership, robustness, canaries, **promise)),
+            "verdict": asdict(verdict),
             "run": {
                 "folder": run.folder.root.resolve().name,
                 "data": loaded.source or "data passed in from Python",

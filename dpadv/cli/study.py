@@ -19,7 +19,7 @@ from dpadv.cli.audit import (
     conclude,
     say,
 )
-from dpadv.data import load_data, locate
+from dpadv.data import locate
 
 
 def study(
@@ -65,11 +65,11 @@ def study(
     from dpadv.audit.study import run_study
     from dpadv.models import names_code
     from dpadv.training.files import RunFolder
+    from dpadv.training.run_data import data_for
 
     if any(names_code(each.model) for each in recipes.values()):
         sys.path.append(os.getcwd())  # As `dpadv train` does, to find the factory.
-    legacy = resume and RunFolder(out.expanduser() / "none").legacy_data
-    loaded = load_data(source, image_size=image_size, pixel_max=pixel_max, legacy=legacy)
+    loaded = data_for(source, RunFolder(out.expanduser() / "none") if resume else None, image_size, pixel_max)
     figures = run_study(recipes, loaded, out, options, seed=seed, resume=resume, device=device, say=say)
     _print_table(figures["runs"])
     conclude(figures["findings"], out)

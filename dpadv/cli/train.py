@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option, echo
 
-from dpadv.data import load_data, locate
+from dpadv.data import locate
 
 
 def train(
@@ -56,17 +56,19 @@ def train(
         RunFolder(out.expanduser()).check_available(resume)
 
     from dpadv.models import names_code
+    from dpadv.training.run_data import data_for
     from dpadv.training.trainer import Trainer
 
     if names_code(chosen.model):
         sys.path.append(os.getcwd())  # an installed script, unlike `python -m`, does not look here
     with _process_group(device):
-        legacy = resume and RunFolder(out.expanduser()).legacy_data
-        loaded = load_data(source, image_size=image_size, pixel_max=pixel_max, legacy=legacy)
+        loaded = data_for(source, RunFolder(out.expanduser()) if resume else None, image_size, pixel_max)
         options: dict[str, Any] = {"out": out, "seed": seed, "resume": resume, "device": device}
         figures = Trainer(chosen, loaded, progress=True, cuda_graphs=replay, **options).fit().figures
     if leads:
         _report(figures, out)
+        if loaded.legacy_fault:
+            echo(f"warning: dpadv 0.3 began this run on data with a fault: {loaded.legacy_fault}", err=True)
 
 
 @contextmanager
@@ -92,11 +94,14 @@ def _process_group(device: str | None) -> Iterator[None]:
 
 def _report(figures: dict[str, Any], out: Path) -> None:
     attack = figures["recipe"]["attack"]
-    echo(f"test accuracy    {figures['test_accuracy']:.2%}")
-    echo(
-        f"robust accuracy  {figures['robust_accuracy']:.2%}  "
-        f"(PGD, {attack['steps']} steps, {attack['norm']} radius {attack['radius']:.3g})"
-    )
+    if figures["test_accuracy"] is None:
+        echo("There are no test figures, because the test set holds training records.")
+    else:
+        echo(f"test accuracy    {figures['test_accuracy']:.2%}")
+        echo(
+            f"robust accuracy  {figures['robust_accuracy']:.2%}  "
+            f"(PGD, {attack['steps']} steps, {attack['norm']} radius {attack['radius']:.3g})"
+        )
     for paragraph in figures["privacy_statement"]:
         echo("\n" + textwrap.fill(paragraph, 100))
     echo(f"\nSaved in {str(out)!r}.")

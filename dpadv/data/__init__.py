@@ -6,12 +6,13 @@ Names load on first use, so that the command line can refuse a bad `--data` befo
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dpadv.data.sources import NAMED_SETS, load_data, locate, reload_data
+from dpadv.data.sources import NAMED_SETS, load_data, locate
 
 if TYPE_CHECKING:
-    from dpadv.data.splits import Data, Split
+    from dpadv.data.splits import Data
+    from dpadv.data.store import Split
 
-__all__ = ["NAMED_SETS", "Data", "Split", "load_data", "locate", "reload_data"]
+__all__ = ["NAMED_SETS", "Data", "Split", "load_data", "locate"]
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ class Conversion:
     pixel_max: float | None  # where the user named white, brighter values are white too
     masks: Literal["none", "some", "all"]  # the test pictures that hold only 0 and 1
     alpha: bool  # whether the last of an array's two or four channels is opacity
-    background: int | None  # None ignores transparency
+    background: int
     coloured: bool
 
     @property
@@ -46,7 +46,7 @@ class Conversion:
         pixels = to_uint8(values, white, name, clip=white == self.pixel_max)
         if self.masks != "none":
             pixels = self._brighten_masks(pixels, name)
-        if self.background is not None and opacity is not None and opacity.min() < 255:
+        if opacity is not None and opacity.min() < 255:
             pixels = pixels.copy()
             for row in np.flatnonzero(opacity.min((1, 2)) < 255):
                 pixels[row] = flatten(pixels[row], opacity[row], self.background)

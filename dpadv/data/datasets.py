@@ -16,7 +16,7 @@ from dpadv.data.labels import class_name, encode_labels, refuse_doubtful_names
 from dpadv.data.limits import MAX_RECORDS, check_image_size
 from dpadv.data.pictures import PictureError, as_stored, decode
 from dpadv.data.pixels import Stored, as_array, from_array
-from dpadv.data.splits import Data, Split
+from dpadv.data.store import Split
 from dpadv.data.survey import look_at, survey
 
 _MAX_KEPT_BYTES = 2**28  # of test records, kept from the survey so that they need not be read again
@@ -25,7 +25,10 @@ Record = tuple[Stored, Any]  # an image and its label
 _NAMES = ("the training Dataset", "the test Dataset")
 
 
-def load_datasets(train: Any, test: Any, classes: Sequence[object] | None, pixel_max: float | None) -> Data:
+def load_datasets(
+    train: Any, test: Any, classes: Sequence[object] | None, pixel_max: float | None
+) -> tuple[tuple[Split, Split], tuple[str, ...]]:
+    """The two splits and the list of classes."""
     for dataset, name in zip((train, test), _NAMES, strict=True):
         if not hasattr(dataset, "__len__") or isinstance(dataset, IterableDataset):
             raise ValueError(f"{name} is not map-style: Poisson sampling needs `len()` and access by index")
@@ -39,13 +42,18 @@ def load_datasets(train: Any, test: Any, classes: Sequence[object] | None, pixel
 
     y_train, y_test, classes = _match_class_folders(train, y_train, test, y_test, classes)
     y_train, y_test, listed = encode_labels(y_train, y_test, classes, _NAMES)
-    data = Data(Split.of(readers[0], y_train), Split.of(readers[1], y_test), listed)
+    splits = Split.of(readers[0], y_train), Split.of(readers[1], y_test)
 
     if pixel_max is None:
-        refuse_dark_training(data.train, data.test, _NAMES[0])
+        refuse_dark_training(*splits, _NAMES[0])
     for prints in ((train_prints, test_prints), (_origins(train), _origins(test))):
-        refuse_shared_records(prints, data.test, readers[0].describe, readers[1].describe)
-    return data
+        refuse_shared_records(prints, splits[1], readers[0].describe, readers[1].describe)
+    return splits, listed
+
+
+def dataset_behind(split: Split) -> Any:
+    """The Dataset that `split` reads, or None."""
+    return split.store.dataset if isinstance(split.store, _Reader) else None
 
 
 def _survey(test: Any, pixel_max: float | None) -> tuple[Conversion, tuple[int, int], list[Record]]:
@@ -133,7 +141,7 @@ def _match_class_folders(
     if not trained or not tested:
         return y_train, y_test, classes
     if classes is None:
-        refuse_doubtful_names(dict.fromkeys(trained, 1), _NAMES[0], "list the classes as `classes`")
+        refuse_doubtful_names(trained, _NAMES[0], "list the classes as `classes`")
         if trained == tested:
             return y_train, y_test, None
         classes = trained

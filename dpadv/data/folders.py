@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,7 +20,8 @@ from dpadv.data.labels import encode_labels, in_order, refuse_doubtful_names
 from dpadv.data.layout import list_splits
 from dpadv.data.limits import MAX_SIDE
 from dpadv.data.pictures import as_stored, decode, opened
-from dpadv.data.splits import Data, Split
+from dpadv.data.splits import Data
+from dpadv.data.store import Split
 from dpadv.data.survey import Look, look_at, survey
 from dpadv.data.transparency import as_image
 
@@ -33,14 +34,13 @@ Size = tuple[int, int]  # W, H
 Result = TypeVar("Result")
 
 
-def load_folder(root: Path, image_size: int | None, pixel_max: float | None, legacy: bool) -> Data:
+def load_folder(root: Path, image_size: int | None, pixel_max: float | None) -> Data:
     """The classes are the names of train/'s folders. Size, channels and scale come from the public test images."""
     if image_size is not None and not 1 <= image_size <= MAX_SIDE:
         raise ValueError(f"the image size must be between 1 and {MAX_SIDE}, not {image_size}")
     train, test = list_splits(root)
-    counts = Counter(test.files.values())
-    refuse_doubtful_names({name: counts[name] for name in train.classes}, train.folder, "rename the folder")
-    if untrained := in_order(set(counts) - set(train.classes)):
+    refuse_doubtful_names(train.classes, train.folder, "rename the folder")
+    if untrained := in_order(set(test.files.values()) - set(train.classes)):
         raise ValueError(
             f"{test.folder} has the class {untrained[0]!r}, but {train.folder} has no folder of that name: "
             "spell both the same, or remove it from the test set"
@@ -50,15 +50,14 @@ def load_folder(root: Path, image_size: int | None, pixel_max: float | None, leg
     train_files, test_files = tuple(train.files), tuple(test.files)
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):  # our limit is lower
         sizes, looks = zip(*_in_threads(lambda row: _look(test_files[row]), len(test_files)), strict=True)
-        size = (image_size, image_size) if image_size else _usual_size(sizes, legacy)
+        size = (image_size, image_size) if image_size else _usual_size(sizes)
         conversion = survey(looks, test.folder, pixel_max)
-        conversion = replace(conversion, background=None) if legacy else conversion
         train_split, train_prints = _decode_all(_FileReader(train_files, size, conversion), y_train)
         test_split, test_prints = _decode_all(_FileReader(test_files, size, conversion), y_test)
     if pixel_max is None:
         refuse_dark_training(train_split, test_split, train.folder)
     refuse_shared_records((train_prints, test_prints), test_split, train_files.__getitem__, test_files.__getitem__)
-    return Data(train_split, test_split, classes)
+    return Data(train_split, test_split, classes, compared=(train_split, test_split))
 
 
 @dataclass(frozen=True)
@@ -108,11 +107,11 @@ def _in_threads(work: Callable[[int], Result], count: int) -> Iterator[Result]:
             yield from results
 
 
-def _usual_size(sizes: Sequence[Size], legacy: bool) -> Size:
+def _usual_size(sizes: Sequence[Size]) -> Size:
     """The commonest size, or the median where no size leads or a few odd pictures do."""
     median = statistics.median_low(size[0] for size in sizes), statistics.median_low(size[1] for size in sizes)
     (commonest, count), *others = Counter(sizes).most_common(2)
     typical = all(middle / 2 <= side <= 2 * middle for side, middle in zip(commonest, median, strict=True))
-    width, height = commonest if legacy or (typical and not (others and others[0][1] == count)) else median
+    width, height = commonest if typical and not (others and others[0][1] == count) else median
     scale = min(1.0, MAX_DEFAULT_SIDE / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))

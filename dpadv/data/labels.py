@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,22 +24,19 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(names), key=lambda n: (0, int(n), n) if n.removeprefix("-").isdecimal() else (1, 0, n)))
 
 
-def refuse_doubtful_names(counts: Mapping[str, int], owner: str, remedy: str) -> None:
-    """Refuse two spellings of what may be one class, and a label that may mean "no label".
-
-    `counts` has the number of test records in each class.
-    """
+def refuse_doubtful_names(names: Sequence[str], owner: str, remedy: str) -> None:
+    """Refuse two spellings of what may be one class, and a label that may mean "no label"."""
     spellings: dict[str, str] = {}
-    for name in counts:
+    for name in names:
         if (twin := spellings.setdefault(_loosely(name), name)) != name:
             raise ValueError(
                 f"{owner} has the classes {twin!r} and {name!r}, which may be one class spelt in two ways: "
                 f"merge them, or if they differ, {remedy}"
             )
-    negative = [name for name in counts if re.fullmatch(r"-\d+(\.0*)?", name)]
-    if len(negative) == 1 and not _is_signed_scale(counts, negative[0]):
+    numbers = sorted(int(name) for name in spellings if re.fullmatch(r"-?\d+", name))
+    if numbers and numbers[0] < 0 and not (len(numbers) == len(names) and _is_signed_scale(numbers)):
         raise ValueError(
-            f"{owner} has the label {negative[0]}, which often marks a record without a label: "
+            f"{owner} has the label {numbers[0]}, which often marks a record without a label: "
             f"remove those records, or if it is a class, {remedy}"
         )
 
@@ -55,9 +52,7 @@ def encode_labels(
     trained, tested = _distinct(train, names[0]), _distinct(test, names[1])
     if classes is None:
         listed = in_order(tested.found)
-        refuse_doubtful_names(
-            dict(zip(tested.found, np.bincount(tested.rows), strict=True)), names[1], "list the classes as `classes`"
-        )
+        refuse_doubtful_names(tested.found, names[1], "list the classes as `classes`")
     else:
         check_class_count(len(classes), "`classes`")
         classes = classes.tolist() if hasattr(classes, "tolist") else classes
@@ -156,12 +151,9 @@ def _distinct(labels: np.ndarray, name: str) -> _Labels:
     return _Labels(name, found, rows, numeric, columns)
 
 
-def _is_signed_scale(counts: Mapping[str, int], negative: str) -> bool:
-    """Whether the classes are −1 and 1, or −1, 0 and 1 with −1 as common as the others."""
-    if set(counts) != {negative, "0", negative[1:]}:
-        return set(counts) == {negative, negative[1:]}
-    others = counts["0"], counts[negative[1:]]
-    return 0.8 * min(others) <= counts[negative] <= 1.25 * max(others)
+def _is_signed_scale(numbers: list[int]) -> bool:
+    """Whether sorted classes are −1 and 1, or a scale such as −2 to 2, which goes on below −1 in even steps."""
+    return numbers == [-1, 1] or (len(set(np.diff(numbers))) == 1 and numbers[1] < 0)
 
 
 def _name_or_blank(label: object) -> str:
@@ -170,6 +162,6 @@ def _name_or_blank(label: object) -> str:
 
 def _loosely(name: str) -> str:
     """A name without its case, its choice of separators and a number's padding. "A" and "a" stay two letters."""
-    if number := re.fullmatch(r"(-?\d+)(\.0*)?", name):
+    if number := re.fullmatch(r"([-+]?\d+)(\.0*)?", name):
         return str(int(number[1]))
     return name if len(name) == 1 else re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.casefold())

@@ -9,8 +9,8 @@ from pathlib import Path
 from dpadv.data.labels import class_name, in_order
 from dpadv.data.limits import check_class_count
 
-_TRAIN_NAMES = ("train", "training")
-_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 _CLUTTER = re.compile(
     r"\..*|(eh)?thumbs\.db|desktop\.ini|__macosx|icon\r|@eadir|__pycache__|\$recycle\.bin|system volume information"
     r"|lost\+found"
@@ -35,9 +35,9 @@ class Listing:
 
 def list_splits(root: Path) -> tuple[Listing, Listing]:
     """The training and the test files."""
-    folders = [entry for entry in _entries(str(root)) if entry.name.lower() in _TRAIN_NAMES + _TEST_NAMES]
-    train = _list(_only([entry for entry in folders if entry.name.lower() in _TRAIN_NAMES], root, "train"))
-    choices = [found for name in _TEST_NAMES if (found := [e for e in folders if e.name.lower() == name])]
+    folders = [entry for entry in _entries(str(root)) if entry.name.lower() in TRAIN_NAMES + TEST_NAMES]
+    train = _list(_only([entry for entry in folders if entry.name.lower() in TRAIN_NAMES], root, "train"))
+    choices = [found for name in TEST_NAMES if (found := [e for e in folders if e.name.lower() == name])]
     # Competitions ship a test/ without labels, loose or in one folder of no class, and a val/ with them.
     labelled = (found for found in choices if len(found) > 1 or _is_labelled(found[0], train.classes))
     return train, _list(_only(next(labelled, choices[0] if choices else []), root, "test"))
@@ -52,7 +52,7 @@ def holds_pictures(folder: Path) -> bool:
         if any(entry.name in ("run.json", "confidential") for entry in entries):
             return False
         return any(
-            (entry.name.lower() in _TRAIN_NAMES or (depth > 0 and search(entry.path, depth - 1)))
+            (entry.name.lower() in TRAIN_NAMES or (depth > 0 and search(entry.path, depth - 1)))
             if entry.is_dir()
             else depth < 2 and _is_picture(entry.name, Image.registered_extensions())
             for entry in entries

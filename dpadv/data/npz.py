@@ -14,16 +14,16 @@ from dpadv.data.limits import MAX_ARRAY_BYTES, check_class_count
 from dpadv.data.splits import Data
 
 # For each split, the (images, labels) keys that are looked for, in order of preference.
-_TRAIN_KEYS = [("x_train", "y_train"), ("train_images", "train_labels")]
-_TEST_KEYS = [("x_test", "y_test"), ("test_images", "test_labels"), ("x_val", "y_val"), ("val_images", "val_labels")]
+TRAIN_KEYS = [("x_train", "y_train"), ("train_images", "train_labels")]
+TEST_KEYS = [("x_test", "y_test"), ("test_images", "test_labels"), ("x_val", "y_val"), ("val_images", "val_labels")]
 
 
 def load_npz(path: Path, classes: Sequence[object] | None = None, pixel_max: float | None = None) -> Data:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-            labelled = [pair for pair in _TEST_KEYS if _has_labels(archive, members, pair)]
-            keys = [*_find(_TRAIN_KEYS, members), *_find(labelled or _TEST_KEYS, members)]
+            labelled = [pair for pair in TEST_KEYS if _has_labels(archive, members, pair)]
+            keys = [*_find(TRAIN_KEYS, members), *_find(labelled or TEST_KEYS, members)]
             wanted = [*keys, "classes"] if "classes" in members else keys
             for key in wanted:
                 _check_header(archive, members[key], key)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dpadv.data.splits import Data
@@ -38,16 +37,13 @@ def locate(source: str | Path) -> str | Path:
     return path.resolve()
 
 
-def load_data(
-    source: str | Path, *, image_size: int | None = None, pixel_max: float | None = None, legacy: bool = False
-) -> Data:
+def load_data(source: str | Path, *, image_size: int | None = None, pixel_max: float | None = None) -> Data:
     """Load a named set, an `.npz` file or an image folder, and check every record in it.
 
     Args:
         source: a name or a path, as `locate` takes it.
         image_size: the height and width that a folder's images are resized to.
         pixel_max: the value of white, such as 4095, if the type and the test images do not show it.
-        legacy: take the scale, transparency and size as dpadv 0.3 did, which the runs that it made need.
 
     No training record changes the classes, the shape or how another record is read. Anything broken or
     ambiguous, and a test set that holds training records, raises a ValueError that names the file and the cause.
@@ -56,38 +52,23 @@ def load_data(
     (1, 8, 8)
     """
     found = locate(source)
-    white = 65535 if legacy and pixel_max is None else pixel_max  # this leaves each type its full range
     if isinstance(found, Path) and found.is_dir():
         from dpadv.data.folders import load_folder
 
-        data = load_folder(found, image_size, white, legacy)
+        data = load_folder(found, image_size, pixel_max)
     elif image_size is not None:
         raise ValueError(f"an image size applies to image folders only, and {source} is not one: leave it out")
     elif isinstance(found, Path):
         from dpadv.data.npz import load_npz
 
-        data = load_npz(found, pixel_max=white)
+        data = load_npz(found, pixel_max=pixel_max)
     elif pixel_max is not None:
         raise ValueError(f"pixel_max applies to your own data only, and {source} is built in: leave it out")
     else:
         from dpadv.data.named import load_named
 
         data = load_named(found)
-    return replace(
-        data, source=str(found), image_size=image_size, pixel_max=pixel_max and float(pixel_max), legacy=legacy
-    )
-
-
-def reload_data(origin: Mapping[str, Any], moved_to: str | Path | None = None) -> Data:
-    """Load data again just as `Data.origin` records, from `moved_to` if it has moved.
-
-    >>> reload_data(load_data("digits").origin).source
-    'digits'
-    """
-    source = moved_to or (BuiltIn(origin["source"]) if origin["source"] in NAMED_SETS else origin["source"])
-    return load_data(
-        source, image_size=origin["image_size"], pixel_max=origin.get("pixel_max"), legacy=origin.get("legacy", True)
-    )
+    return replace(data, source=str(found), image_size=image_size, pixel_max=pixel_max and float(pixel_max))
 
 
 def _is_own_data(path: Path) -> bool:

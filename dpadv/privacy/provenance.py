@@ -153,7 +153,9 @@ def _recognise(layer: nn.Module) -> list[tuple[str, np.ndarray, Spending]]:
     """Each of the layer's own tensors, with what was spent on it. From now on its values are known."""
     samples = dict(_samples(layer))
     marks = vars(layer).get(_MARK, {})
-    if any(name in marks and _drawn_afresh(sample, marks[name][1]) for name, sample in samples.items()):
+    # The largest tensor decides, because a little more training can change a small bias out of recognition.
+    largest = max(samples.keys() & marks.keys(), key=lambda name: (getattr(layer, name).numel(), name), default=None)
+    if largest is not None and _drawn_afresh(samples[largest], marks[largest][1]):
         marks.clear()
     found = []
     for name, sample in samples.items():

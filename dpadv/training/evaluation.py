@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from dpadv.attacks import PGD
 from dpadv.attacks.evaluation import survivors
-from dpadv.data.splits import Data, Split, to_float
+from dpadv.data.splits import Data
+from dpadv.data.store import Split, to_float
 from dpadv.gradients import channels_last_ops
 from dpadv.privacy.randomness import secret_rng
 from dpadv.replay import Replayed

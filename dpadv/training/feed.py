@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from dpadv.data.splits import Split, to_float
+from dpadv.data.store import Split, to_float
 from dpadv.privacy.randomness import Secrets, secret_rng
 from dpadv.training.batch_sizes import BatchSizes
 from dpadv.training.ranks import Ranks

@@ -40,7 +40,7 @@ class RunFolder:
 
     @property
     def legacy_data(self) -> bool:
-        """Whether the run's data is read by the rules of dpadv 0.3, which it then has to be resumed with."""
+        """Whether the run's data may have been read by the rules of dpadv 0.3."""
         try:
             return bool(json.loads(self.source.read_bytes()).get("legacy", True))
         except (OSError, ValueError):

@@ -19,7 +19,12 @@ from dpadv.training.statement import privacy_statement
 
 
 def run_figures(
-    plan: Plan, data: Data, start: Checkpoint, epsilon: float | None, test_accuracy: float, robust_accuracy: float
+    plan: Plan,
+    data: Data,
+    start: Checkpoint,
+    epsilon: float | None,
+    test_accuracy: float | None,
+    robust_accuracy: float | None,
 ) -> dict[str, Any]:
     """run.json, less the digest of the weights. `epsilon` is that of this run's own steps."""
     private = plan.recipe.private

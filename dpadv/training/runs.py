@@ -9,16 +9,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from dpadv.data import Data, reload_data
+from dpadv.data import NAMED_SETS, Data
+from dpadv.data.sources import BuiltIn
 from dpadv.models import BUILT_IN, names_code
-from dpadv.privacy.randomness import secret_rng
 from dpadv.training.checkpoint import load_checkpoint
-from dpadv.training.evaluation import PUBLIC_KEY
 from dpadv.training.files import RunFolder
 from dpadv.training.preparation import architecture, lay_out
 from dpadv.training.recipe import Recipe
 from dpadv.training.records import read_json, read_record, read_weights
 from dpadv.training.release import with_earlier
+from dpadv.training.run_data import Source, data_digest, data_for
 from dpadv.training.weight_files import check_started_from, describe, earlier_training
 
 
@@ -63,11 +63,12 @@ class Run:
         """The name or path that the data came from; None for tensors and Datasets."""
         return self._origin()["source"]
 
-    def load_data(self, source: Data | str | Path | None = None) -> Data:
+    def load_data(self, source: Source | None = None) -> Data:
         """The data that the run trained on, from `source` if it has moved. Any other data is refused."""
-        if not (source or self.source):
+        origin = self._origin()
+        if not (source := source or (BuiltIn(self.source) if self.source in NAMED_SETS else self.source)):
             raise ValueError(f"{self.folder.root} was trained on data passed in from Python: pass the same data again")
-        data = source if isinstance(source, Data) else reload_data(self._origin(), source)
+        data = data_for(source, self.folder, origin["image_size"], origin.get("pixel_max"))
         if data_digest(data) != load_checkpoint(self.folder.checkpoint).identity.data:
             raise ValueError(
                 f"{data.source or 'this'} is not the data that {self.folder.root} was trained on: give that"
@@ -116,11 +117,6 @@ def load_model(directory: str | Path, *, model: nn.Module | None = None, trust_c
         predictions = model(images).argmax(1)
     """
     return open_run(directory).load_model(model=model, trust_code=trust_code)
-
-
-def data_digest(data: Data) -> str:
-    with secret_rng(PUBLIC_KEY, torch.device("cpu")):  # a Dataset's random transforms must hash alike each time
-        return data.digest()
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:

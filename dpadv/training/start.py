@@ -37,14 +37,11 @@ def resumed(folder: RunFolder, now: Identity, file: WeightFile | None) -> Checkp
     if file is not None and recipe["weights"]:
         check_started_from(checkpoint, Path(now.recipe["weights"]))
         recipe["weights"] = now.recipe["weights"]  # the file may have moved
-    if checkpoint.earlier is None:  # 0.3.0 had no way to say this
-        recipe["pretrained_on_others"] = now.recipe["pretrained_on_others"]
+    if checkpoint.recipe_origin is None:  # 0.3.0 began the run, and had no way to say this
+        recipe["pretrained_on_others"] |= now.recipe["pretrained_on_others"]
     replace(saved, recipe=recipe).check_resumed_as(now, folder.root)
     if recipe["weights"] and not folder.figures.exists():
         saved = replace(saved, recipe=saved.recipe | {"weights": recipe["weights"]})
-    if checkpoint.earlier is not None:
-        return replace(checkpoint, identity=saved)
-
     earlier = earlier_training(checkpoint, recipe)
     if recipe["pretrained_on_others"]:
         earlier, saved = earlier.set_aside(), replace(saved, recipe=saved.recipe | {"pretrained_on_others": True})

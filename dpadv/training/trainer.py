@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from dpadv.data import Data, Split, load_data
+from dpadv.data import Data, Split
 from dpadv.devices import repeatable
 from dpadv.privacy.accounting import calibrate_noise, compute_epsilon, history_epsilon
 from dpadv.privacy.clipping import Clipping
@@ -51,7 +51,8 @@ from dpadv.training.progress import ProgressBar
 from dpadv.training.ranks import Ranks
 from dpadv.training.recipe import CUSTOM_MODEL, Recipe
 from dpadv.training.release import labelled_weights, run_figures
-from dpadv.training.runs import data_digest, open_run
+from dpadv.training.run_data import Source, data_digest, data_for, overlap_in
+from dpadv.training.runs import open_run
 from dpadv.training.signals import held_signals
 from dpadv.training.start import earlier_spending, resumed
 from dpadv.training.state import TrainingState
@@ -79,7 +80,7 @@ class Trainer:
     def __init__(
         self,
         recipe: Recipe,
-        data: Data | str | Path | tuple[Any, Any],
+        data: Source,
         *,
         model: nn.Module | None = None,
         out: str | Path | None = None,
@@ -100,12 +101,17 @@ class Trainer:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module  # the trainer reduces gradients itself, once a step
         self.device = pick_device(device)
-        self.data = _as_data(data, legacy=resume and RunFolder(Path(out or "").expanduser()).legacy_data)
+        self._folder = None if out is None else RunFolder(Path(out).expanduser())
+        self.data = data_for(data, self._folder if resume else None)
+        # A run of 0.3 may be finished, and a reference model has a lone test image for form's sake.
+        # Neither then gets test figures.
+        self._overlap = overlap_in(self.data)
+        if self._overlap and not (resume and self.data.legacy_fault) and len(self.data.test) > 1:
+            raise self._overlap
         self.plan = make_plan(recipe if model is None else recipe.replace(model=CUSTOM_MODEL), len(self.data.train))
         self.recipe = self.plan.recipe
         if self.recipe.private:
             refuse_unkeyed_randomness(self.data.train)
-        self._folder = None if out is None else RunFolder(Path(out).expanduser())
         self._lock: FolderLock | None = None
         self._seed, self._resume, self._progress, self._checkpoint_seconds = seed, resume, progress, checkpoint_seconds
         bf16 = trains_in_bf16(self.recipe.precision, self.device)
@@ -244,14 +250,13 @@ class Trainer:
             self._train(train, evaluator, data, bar)
         bar.say("evaluating")
         model = state.released_model()
-        weights = on_host(model.state_dict())
+        weights, attacks = on_host(model.state_dict()), (None, self.recipe.attack.build())
         figures = run_figures(
             self.plan,
             self.data,
             self._start,
             self._own_epsilon(self.plan.steps) if self.recipe.private else None,
-            evaluator.accuracy(model, data.test, None, ranks),
-            evaluator.accuracy(model, data.test, self.recipe.attack.build(), ranks),
+            *(None if self._overlap else evaluator.accuracy(model, data.test, each, ranks) for each in attacks),
         )
         content, figures["weights_sha256"] = self._labelled(weights, figures)
         if folder:
@@ -352,16 +357,3 @@ class Trainer:
 
     def _labelled(self, weights: dict[str, Tensor], figures: dict[str, Any]) -> tuple[bytes, str]:
         return labelled_weights(weights, figures, self._earlier, self._trained())
-
-
-def _as_data(data: Data | str | Path | tuple[Any, Any], legacy: bool) -> Data:
-    if isinstance(data, Data):
-        return data
-    if isinstance(data, str | Path):
-        return load_data(data, legacy=legacy)
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise ValueError("data must be a Data, a name, a path, or (train, test): accuracy needs a public test set")
-    train, test = data
-    if isinstance(train, tuple) and isinstance(test, tuple) and len(train) == len(test) == 2:
-        return Data.from_tensors(train[0], train[1], test[0], test[1])
-    return Data.from_datasets(train, test)

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import to_tensor
 
 from dpadv import Recipe, Trainer
-from dpadv.data import Data, load_data
+from dpadv.data import Data, Split, load_data
 from tests.data.test_folders import write_folder
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (1400, 6, 6), np.uint8)
@@ -84,9 +85,20 @@ def test_a_random_transform_does_not_hide_a_copy(tmp_path):
     Data.from_datasets(Subset(augmented, [1, 2, 4, 5, 7]), Subset(plain, [0, 3, 6]))
 
 
-def test_splits_that_were_checked_can_be_put_together_freely():
-    data = load_data("digits")
-    assert len(Data(data.train, data.train.subset(slice(9)), data.classes).test) == 9
+def test_splits_that_were_put_together_by_hand_are_compared_before_training(tmp_path):
+    data, recipe = from_arrays(IMAGES[:40], IMAGES[40:60]), Recipe.load("fast", strategy="none", epochs=1)
+    copy = Split.of(IMAGES[:40:2, ..., None], LABELS[:20])
+    augmented = ImageFolder(write_folder(tmp_path) / "train", noisy)
+    lazy = Data.from_datasets(augmented, ImageFolder(tmp_path / "test", to_tensor))
+    for leaking in (Data(data.train, copy, data.classes), replace(data, test=copy), replace(lazy, test=lazy.train)):
+        with pytest.raises(ValueError, match=LEAK):
+            Trainer(recipe, leaking, device="cpu")
+
+    def accuracy(test):
+        return Trainer(recipe, Data(data.train, test, data.classes), device="cpu").fit().figures["test_accuracy"]
+
+    assert accuracy(data.test) is not None
+    assert accuracy(copy.subset(slice(1))) is None  # as in a reference run
 
 
 class Flipped:

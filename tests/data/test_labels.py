@@ -54,6 +54,9 @@ def test_an_image_folder_with_numbered_classes(tmp_path):
     [
         ([-1, 0, 1, 2], "label -1, which often marks"),
         ([-1, 0, 0, 1, 1, 1], "label -1, which often marks"),
+        ([-1, 0, 1], "label -1, which often marks"),
+        ([-1, 0], "label -1, which often marks"),
+        ([-100, -1, 0, 1], "label -100, which often marks"),
         ([-100, 0, 1], "label -100, which often marks"),
         (["-1", "cat", "dog"], "label -1, which often marks"),
         (["Cat", "cat", "dog"], "'Cat' and 'cat'"),
@@ -69,7 +72,7 @@ def test_doubtful_classes_are_refused_unless_they_are_listed(listed, cause):
     assert Data.from_tensors(IMAGES[:12], labels, IMAGES[12:], labels, classes=classes).classes == classes
 
 
-@pytest.mark.parametrize("listed", [[-1, 1], [-1, 0, 1], [-2, -1, 0, 1], ["A", "a"], ["B", "B-", "B+"]])
+@pytest.mark.parametrize("listed", [[-1, 1], ["-1", "+1"], [-2, -1, 0, 1], ["A", "a"], ["B", "B-", "B+"]])
 def test_signed_scales_and_letters_are_classes(listed):
     labels = np.resize(listed, 12)
     assert len(Data.from_tensors(IMAGES[:12], labels, IMAGES[12:], labels).classes) == len(listed)

@@ -62,7 +62,7 @@ def test_images_as_people_save_them(images, form):
         LABELS[:, None],
         LABELS.astype(np.float32),
         LABELS + 1,
-        LABELS - 1,
+        LABELS - 2,
         np.array(["2", "9", "10"])[LABELS],
         np.array(["cat", "chat noir", "été"])[LABELS],
         np.array([b"a", b"b", b"c"])[LABELS],

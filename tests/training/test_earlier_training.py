@@ -10,13 +10,15 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from dpadv import PrivacyEngine, PrivacyError, Trainer, load_model
+from dpadv import PrivacyEngine, PrivacyError, Recipe, Trainer, load_model
 from dpadv.audit.options import AuditOptions
 from dpadv.audit.run import audit_run
 from dpadv.privacy import provenance
 from dpadv.privacy.accounting import history_epsilon
 from dpadv.privacy.mechanism import Mechanism
+from dpadv.privacy.spending import Spending
 from dpadv.training import open_run
+from tests.audit.helpers import NO_TRAINING
 from tests.dropin.setting import private, train
 from tests.training.helpers import (
     SEED,
@@ -242,3 +244,39 @@ def test_a_run_of_0_3_0_from_unprotected_weights_loses_its_epsilon_until_the_sta
     assert (finding["tone"], finding["headline"]) == ("bad", "No privacy promise holds.")
     fit(tuning.replace(pretrained_on_others=True), out=tmp_path, resume=True)
     assert open_run(tmp_path).figures["epsilon"] == pytest.approx(2, rel=0.01)
+
+
+def test_an_unfinished_run_of_0_3_0_can_be_given_the_statement_after_it_was_resumed_without(runs, tmp_path):
+    tuning = recipe(weights=str(runs / "none/model.safetensors"))
+    with crash_after(1):
+        fit(tuning.replace(pretrained_on_others=True), out=tmp_path, checkpoint_seconds=0)
+    as_written_by_0_3_0(tmp_path)
+    assert fit(tuning, out=tmp_path, resume=True).figures["epsilon"] is None
+    fit(tuning.replace(pretrained_on_others=True), out=tmp_path, resume=True)
+    assert open_run(tmp_path).figures["epsilon"] == pytest.approx(2, rel=0.01)
+
+
+def test_the_audit_tells_a_run_of_0_3_0_how_to_correct_its_figures(runs, tmp_path):
+    tuning = recipe(weights=str(runs / "dp/model.safetensors"), pretrained_on_others=True).model_dump()
+    tuning["attack"] |= {"step_size": 0.001}
+    fit(Recipe.of_record(tuning), out=tmp_path)
+    as_written_by_0_3_0(tmp_path)
+
+    def alarms():
+        findings = audit_run(tmp_path, NO_TRAINING, data=tiny_data())["verdict"]["findings"]
+        return [each["headline"] for each in findings if "run.json" in each["headline"]]
+
+    assert alarms() == ["The ε in run.json is too low.", "The robust accuracy in run.json is too high."]
+    total = open_run(tmp_path).figures["epsilon"]
+    (tmp_path / "run.json").unlink()
+    fit(Recipe.load(tmp_path), out=tmp_path, resume=True)
+    assert json.loads((tmp_path / "run.json").read_text())["epsilon"] == total > 2.05 and alarms() == []
+
+
+def test_a_layer_whose_bias_has_changed_out_of_recognition_keeps_its_history():
+    layer = nn.Linear(8, 40)
+    provenance.mark(layer, Spending.of("a", [(2.0, 0.1, 5)]), ["weight", "bias"])
+    with torch.no_grad():
+        layer.weight.mul_(1.1)
+        layer.bias.normal_()
+    assert provenance.spent_on(layer).history == [(2.0, 0.1, 5)]
