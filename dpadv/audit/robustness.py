@@ -71,7 +71,8 @@ def audit_robustness(
 
     Args:
         model, test: in any form that `audit_membership` takes. With several labels for a record, all must be right.
-        attack: a `PGD` or a subclass. FGSM is run too, with its radius, bounds and loss.
+        attack: a `PGD` or a subclass. FGSM is run too, with its radius, bounds and loss. Given an `FGSM`, the
+            PGD beside it takes ten steps of a quarter of the radius.
         autoattack: how many of the images AutoAttack runs on.
         max_records: attack at most this many. Wherever only some are used, they are a fixed random draw.
         cache: for `audit_run`, which ties it to one model, recipe and data set.
@@ -84,8 +85,12 @@ def audit_robustness(
     """
     if autoattack < 0 or (max_records is not None and max_records < 1):
         raise ValueError(f"Got autoattack={autoattack} and max_records={max_records}. Give numbers of test images.")
-    if not isinstance(attack, PGD) or isinstance(attack, FGSM):
+    if not isinstance(attack, PGD):
         raise ValueError(f"The attack is a {type(attack).__name__}. Give a PGD: FGSM at its radius is run as well.")
+    if isinstance(attack, FGSM):  # one step alone would overstate robustness
+        attack = PGD(
+            attack.radius, attack.radius / 4, 10, attack.norm, attack.bounds, attack.restarts, loss=attack.loss
+        )
     records = shuffled(as_records(test, "test records"), max_records)
     cache = cache.within("robustness", attack, len(records))
     reading = reading_of(model, records, asked="binary" if task_asked_by(attack.loss) == "binary" else None)

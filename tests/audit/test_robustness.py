@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from dpadv import PGD
+from dpadv import FGSM, PGD
 from dpadv.audit import audit_robustness
 from dpadv.audit.robustness import masks_gradients
 from tests.attacks.forms import ONE_LOGIT
@@ -122,3 +122,11 @@ def test_autoattack_takes_one_logit_in_any_form(short_autoattack, form):
     exact = (logits.abs() > 0.02 * model[1].weight.abs().sum()).double().mean().item()
     result = audit_robustness(ONE_LOGIT[form](model), (x, logits > 0), PGD(0.02, 0.01, 6))
     assert result.autoattack.accuracy.value == result.pgd.value == exact and 0.2 < exact < 0.8
+
+
+def test_an_fgsm_with_a_radius_for_each_channel_is_audited_beside_a_pgd():
+    model, x = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 1)), torch.randn(200, 3, 4, 4)
+    radius, z = torch.tensor([0.02, 0.05, 0.1]), model(x).detach()[:, 0]
+    exact = (z.abs() > model[1].weight.view(3, 16).abs().sum(1) @ radius).double().mean().item()
+    result = audit_robustness(model, (x, z > 0), FGSM(radius, bounds=None))
+    assert result.fgsm.value == result.pgd.value == pytest.approx(exact) and result.attack["steps"] == 10
