@@ -9,6 +9,8 @@ import numpy as np
 
 from dpadv.data.limits import check_class_count
 
+_MISSING_AS_TEXT = ("nan", "NaN", "<NA>")
+
 
 def class_name(label: object) -> str:
     """One spelling for a label, whether it came as 3, 3.0, "3" or b"3", or with decomposed accents."""
@@ -33,6 +35,11 @@ def refuse_doubtful_names(names: Sequence[str], owner: str, remedy: str) -> None
                 f"{owner} has the classes {twin!r} and {name!r}, which may be one class spelt in two ways: "
                 f"merge them, or if they differ, {remedy}"
             )
+    if missing := [name for name in names if name in _MISSING_AS_TEXT]:
+        raise ValueError(
+            f"{owner} has the label {missing[0]!r}, which is what a missing label becomes as text: "
+            f"remove those records, or if it is a class, {remedy}"
+        )
     numbers = sorted(int(name) for name in spellings if re.fullmatch(r"-?\d+", name))
     if numbers and numbers[0] < 0 and not (len(numbers) == len(names) and _is_signed_scale(numbers)):
         raise ValueError(

@@ -59,6 +59,7 @@ def test_an_image_folder_with_numbered_classes(tmp_path):
         ([-100, -1, 0, 1], "label -100, which often marks"),
         ([-100, 0, 1], "label -100, which often marks"),
         (["-1", "cat", "dog"], "label -1, which often marks"),
+        (["nan", "cat", "dog"], "'nan', which is what a missing label becomes"),
         (["Cat", "cat", "dog"], "'Cat' and 'cat'"),
         (["sea lion", "sea_lion", "dog"], "'sea lion' and 'sea_lion'"),
         (["01", "1", "2"], "'01' and '1'"),
