@@ -44,6 +44,8 @@ def train(
     """Train a classifier, and say what its privacy guarantee is."""
     from dpadv.training.files import RunFolder
     from dpadv.training.recipe import Recipe
+    from dpadv.training.recipe_files import read_table, run_folder_at
+    from dpadv.training.recipe_origin import passed_over
 
     source = locate(data)
     given = {"strategy": strategy, "epochs": epochs, "batch_size": batch_size, "epsilon": epsilon, "delta": delta}
@@ -52,6 +54,9 @@ def train(
     chosen = Recipe.load(recipe, source, **{key: value for key, value in given.items() if value is not None})
     out = out or Path("runs") / f"{Path(source).stem}-{chosen.strategy}"
     leads = os.environ.get("RANK", "0") == "0"
+    if leads and not run_folder_at(recipe, chosen.strategy):
+        for sentence in passed_over(read_table(recipe, source)[1], chosen.strategy):
+            echo(f"note: {sentence}", err=True)
     if "WORLD_SIZE" not in os.environ:  # under torchrun the trainer checks, so that all ranks stop together
         RunFolder(out.expanduser()).check_available(resume)
 

@@ -194,6 +194,10 @@ class Recipe(_Settings):
         """
         return self._made(*revised(self.model_dump(), self._origin, changes, _validated))
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Recipe:
+        """As `replace`. Pydantic's own would check nothing, and leave the dependent settings behind."""
+        return self.replace(**update or {})
+
     def filled(self, num_records: int, **values: Any) -> Recipe:
         """A copy with `values` for the settings that were left to be scaled to the data."""
         derived = {key for key in values if getattr(self, key) is None} | set(self._origin.derived)

@@ -30,6 +30,8 @@ def changed(
 
     if new["model"] != old["model"] and follows("pixel_threshold"):
         new["pixel_threshold"] = None  # it is the first layer of the model that is being replaced
+    if old["weights"] not in (None, new["weights"]) and follows("pretrained_on_others"):
+        new["pretrained_on_others"] = False  # it was said of the old weights
     if new["learning_rate"] is not None and follows("learning_rate"):
         new["learning_rate"] = _rate_after(old, new, pinned)
 

@@ -61,4 +61,6 @@ def read_table(source: str | Path, data: object) -> tuple[str, dict[str, Any]]:
 
 
 def _is_shipped_name(source: str | Path) -> bool:
-    return source == Path(source).stem  # a bare word is a shipped recipe, and anything else a path
+    """A bare word, unless no recipe has that name and a file or folder does."""
+    shipped = {file.name.split(".")[-2] for file in (files(__package__) / "recipes").iterdir()}
+    return source == Path(source).stem and (source in shipped or not Path(source).exists())

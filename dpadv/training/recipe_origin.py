@@ -1,10 +1,17 @@
 """Where a recipe's settings came from, which decides what becomes of them when others change."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dpadv.training.defaults import PRIVATE, rate_carries_over, usual_batch_size, usual_delta, usual_learning_rate
+from dpadv.training.defaults import (
+    ADVERSARIAL,
+    PRIVATE,
+    rate_carries_over,
+    usual_batch_size,
+    usual_delta,
+    usual_learning_rate,
+)
 from dpadv.training.recipe_changes import Settings, changed, dotted_keys
 from dpadv.training.recipe_checks import PRIVACY_KEYS, refuse_conflicts, refuse_unused
 from dpadv.training.recipe_files import shipped_tables
@@ -99,6 +106,21 @@ def from_table(
     return variants[usual], Origin(_differences(variants, usual), tuple(sorted(pinned)))
 
 
+def passed_over(table: Mapping[str, Any], strategy: str) -> Iterator[str]:
+    """A sentence for each setting that the user wrote in a valid file, and that a run of `strategy` does not use."""
+    written, printed = _lines(table), [line for shipped in shipped_tables() for line in _lines(shipped)]
+    order = ["", strategy, _FOR_ALL]
+    for place, key, _ in (line for line in written if line not in printed):
+        if place not in order:
+            yield f"{key} is in the recipe's [{place}] table, so this {strategy} run does not use it"
+        elif later := [other for other, same, _ in written if same == key and other in order[order.index(place) + 1 :]]:
+            yield f"the recipe's [{later[-1]}] table sets {key} again, and this run uses that value"
+        elif (key in PRIVACY_KEYS and strategy not in PRIVATE) or (
+            key.startswith("training_attack.") and strategy not in ADVERSARIAL
+        ):
+            yield f"the recipe's {key} has no effect on a run of strategy {strategy}"
+
+
 def from_record(
     settings: Settings,
     defaults: Settings,
@@ -134,6 +156,18 @@ def from_record(
             candidates.append((len(edited), by_strategy, left_out))
     _, by_strategy, derived = min(candidates, key=lambda each: each[0], default=(0, {}, derived))
     return Origin(by_strategy, (), tuple(sorted(derived)), num_records, weights_sha256)
+
+
+def _lines(table: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
+    """Each setting of a file as (the strategy's table or "", its dotted key, its value)."""
+    places = {name: table[name] for name in (*_STRATEGIES, _FOR_ALL) if name in table}
+    places[""] = {key: value for key, value in table.items() if key not in places}
+    return [
+        (place, key + inner, each)
+        for place, own in places.items()
+        for key, value in own.items()
+        for inner, each in ({f".{k}": v for k, v in value.items()} if isinstance(value, dict) else {"": value}).items()
+    ]
 
 
 def _across(strategy: str, other: str) -> bool:

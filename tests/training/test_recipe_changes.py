@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from dpadv.cli import main
 from dpadv.training import STRATEGIES, Recipe
 from dpadv.training.plan import make_plan
 from dpadv.training.recipe_files import shipped_recipe
@@ -150,3 +151,42 @@ def test_a_run_keeps_the_strategy_tables_of_its_own_file(load, tmp_path):
     with noise_multiplier(1.0):
         fit(load("epochs = 1\n[none]\nlearning_rate = 0.07"), out=tmp_path / "run")
     assert Recipe.load(tmp_path / "run", strategy="none").learning_rate == 0.07
+
+
+def test_the_statement_about_starting_weights_does_not_pass_to_other_weights():
+    recipe = Recipe(weights="public.safetensors", pretrained_on_others=True)
+    assert recipe.replace(epochs=3).pretrained_on_others
+    assert not recipe.replace(weights="mine.safetensors").pretrained_on_others
+    assert recipe.replace(weights="theirs.safetensors", pretrained_on_others=True).pretrained_on_others
+    assert Recipe(pretrained_on_others=True).replace(weights="theirs.safetensors").pretrained_on_others
+
+
+def test_pydantics_copy_follows_the_same_rules():
+    recipe = Recipe.load("fast", "digits")
+    assert recipe.model_copy(update={"strategy": "none"}).learning_rate == 0.05 and recipe.model_copy() == recipe
+
+
+def test_a_bare_word_names_a_folder_unless_a_recipe_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fit(Recipe(strategy="none", epochs=1), out="mine")
+    (tmp_path / "fast").mkdir()
+    assert (Recipe.load("mine").epochs, Recipe.load("fast").epochs) == (1, 20)
+
+
+@pytest.mark.parametrize(
+    ("edit", "strategy", "note"),
+    [
+        (lambda text: text, "none", ""),
+        (lambda text: text + "flip = true", "dp", ""),
+        (lambda text: text.partition("[all]")[0] + "flip = true", "dp", "flip is in the recipe's [adv] table, so"),
+        (lambda text: text.replace("epochs = 20", "epochs = 3"), "none", "the recipe's [none] table sets epochs again"),
+        (lambda text: text + "delta = 1e-7", "adv", "the recipe's delta has no effect on a run of strategy adv"),
+        (lambda text: text.replace("steps = 2", "steps = 13"), "dp", "the recipe's training_attack.steps has no"),
+    ],
+)
+def test_the_command_names_the_settings_that_another_strategy_would_use(tmp_path, capsys, edit, strategy, note):
+    (path := tmp_path / "r.toml").write_text(edit(shipped_recipe("fast", "digits")))
+    with pytest.raises(SystemExit):  # the folder is a file, which stops it before training
+        main(["train", "--recipe", str(path), "--strategy", strategy, "--out", str(path)])
+    notes = [line for line in capsys.readouterr().err.splitlines() if line.startswith("note: ")]
+    assert len(notes) == bool(note) and all(line.startswith(f"note: {note}") for line in notes)
