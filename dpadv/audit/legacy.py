@@ -6,7 +6,7 @@ from dpadv.training import Run
 from dpadv.training.run_data import overlap_in
 from dpadv.training.statement import rounded_up
 
-_REWRITE = "To correct it, delete run.json and repeat the training command with --resume."
+_REWRITE = "To correct it, delete run.json and train with --resume, giving the run's folder as --recipe too."
 
 
 def legacy_faults(run: Run, data: Data) -> list[Finding]:

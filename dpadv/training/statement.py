@@ -27,7 +27,8 @@ def privacy_statement(figures: dict[str, Any]) -> list[str]:
         if earlier:
             paragraphs.append(
                 f"That ε is the total of this run and of the {sum(steps for _, _, steps in earlier):,} private steps "
-                "that went into its starting weights, which are taken to have been on the same people's records."
+                "that went into its starting weights, which are taken to have been on the same people's records. "
+                "Any seed that they were given must stay secret."
             )
         if delta * count >= 1:
             paragraphs.append(
