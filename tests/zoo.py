@@ -404,8 +404,9 @@ SLOW = {
     "boolean mask": net(lambda m, x: m.a(x) * x[x > 0].sum(), 40, a=linear()),
     "packed sequence": net(packed, 5, 4, rnn=lambda: nn.LSTM(4, 6)),
     "input gradient": net(input_gradient, 40, a=linear()),
-    "torchscript": scripted,
 }
+if hasattr(torch.jit, "trace"):  # newer releases have no TorchScript
+    SLOW["torchscript"] = scripted
 
 
 def build(name):

@@ -129,7 +129,7 @@ def test_branches_may_end_in_different_ops():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("how", ["script", "export"])
+@pytest.mark.parametrize("how", ["script", "export"] if hasattr(torch.jit, "script") else ["export"])
 def test_a_saved_program_that_returns_probabilities(how):
     model, x, y = problem(1)
     program = nn.Sequential(model, nn.Sigmoid())
