@@ -26,6 +26,8 @@ _UNCHANGING = (str, bytes, int, float, complex, type(None), np.generic, enum.Enu
 _BUFFERS = (np.ndarray, bytearray, array.array)
 # These keep their state where it cannot be compared.
 _OPAQUE = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator, torch.ScriptModule)
+# Packages whose objects grow without changing any result: with each kernel compiled, and each `isinstance` asked.
+_CACHES = ("triton", "_abc")
 _MAX_OBJECTS, _MAX_BUFFER_BYTES = 200_000, 2**20
 _SEPARATOR = (object(),)  # between containers, so that an item that moves from one to the next is noticed
 
@@ -101,8 +103,8 @@ class Guard:
             return [vars(value)]
         if isinstance(value, FunctionType):  # its globals count only once it runs
             return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-        if (value if isinstance(value, type) else type(value)).__module__.partition(".")[0] == "triton":
-            return ()  # its caches grow with every kernel that is compiled, which changes no result
+        if _package(value if isinstance(value, type) else type(value)) in _CACHES:
+            return ()
         if isinstance(value, type):
             return self._note_class(value)
         if isinstance(value, weakref.ref):
@@ -123,17 +125,21 @@ class Guard:
         return self._note_contents(value)
 
     def _note_class(self, cls: type) -> Iterable[object]:
-        if cls.__module__ in sys.stdlib_module_names:
+        if _package(cls) in sys.stdlib_module_names:
             return ()
         (attributes,) = gc.get_referents(vars(cls))  # the dict behind the read-only view
         contents = self._note_contents(attributes)
-        return [*cls.__bases__, *(() if cls.__module__.partition(".")[0] == "torch" else contents)]
+        return [*cls.__bases__, *(() if _package(cls) == "torch" else contents)]
 
     def _note_contents(self, container: object) -> list[object]:
         contents = gc.get_referents(container)
         self._containers += container, _SEPARATOR
         self._contents += *contents, *_SEPARATOR
         return contents
+
+
+def _package(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
 
 
 def _placement(tensor: Tensor) -> object:

@@ -1,5 +1,6 @@
 """A recording gives what an ordinary step gives, or is not used."""
 
+import abc
 import cProfile
 import doctest
 import itertools
@@ -166,6 +167,13 @@ def test_new_values_in_the_same_tensors_need_no_fresh_recording():
     assert step.settle()
     step.model.load_state_dict(Changeable().state_dict() | {"scale": torch.tensor(3.0)})
     assert step.compare()
+
+
+def test_asking_an_abstract_class_about_a_new_type_needs_no_fresh_recording():
+    model = Changeable()
+    model.kind = abc.ABCMeta("Kind", (), {})
+    step = Step(model)
+    assert step.settle() and not isinstance(step, model.kind) and step.compare()
 
 
 def test_autocast_and_each_shape_get_their_own_recording():
