@@ -32,7 +32,8 @@ SIDES = [
 ]
 
 
-def measure(side: Side, model: str, batch: int, adversarial: bool) -> dict[str, str]:
+def measure(side: Side, model: str, batch: int, adversarial: bool) -> tuple[null_gpu.Counts, str]:
+    """The last step's counts, and the table's cell: launches / syncs / host ms / peak MB."""
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     idle = torch.cuda.memory_allocated()
@@ -42,26 +43,26 @@ def measure(side: Side, model: str, batch: int, adversarial: bool) -> dict[str, 
             began = time.perf_counter()
             step()
             times.append(time.perf_counter() - began)
-    return {
-        "model, step, batch": f"{model}, {'dp-adv' if adversarial else 'dp'}, {batch}",
-        "side": side.name,
-        "launches": f"{seen.launches + seen.graph_launches:,}",
-        "kernels in graphs": f"{seen.graph_kernels:,}",
-        "syncs": f"{seen.syncs:,}",
-        "host ms": f"{1e3 * statistics.median(times[4:]):.1f}",
-        "peak MB": f"{(torch.cuda.max_memory_allocated() - idle) / 1e6:,.0f}",
-    }
+    launches, milliseconds = seen.launches + seen.graph_launches, 1e3 * statistics.median(times[4:])
+    megabytes = (torch.cuda.max_memory_allocated() - idle) / 1e6
+    return seen, f"{launches:,} / {seen.syncs:,} / {milliseconds:.1f} / {megabytes:,.0f}"
 
 
 def main() -> None:
     if not null_gpu.LOADED:
         sys.exit("The null device is not loaded: run `python -m tests.null_gpu -m bench.launches`.")
     logging.disable(logging.WARNING)
+    measure(SIDES[-1], *ROWS[0], adversarial=False)  # so that no row is charged for the libraries' workspaces
     rows = []
-    for (model, batch), adversarial, side in itertools.product(ROWS, (False, True), SIDES):
-        if (model, side.name) != ("vit", "Opacus, ghost"):  # its embedding rule needs real values
-            rows.append(measure(side, model, batch, adversarial))
-            print(*report.markdown(rows)[0 if len(rows) == 1 else -1 :], sep="\n", flush=True)
+    for (model, batch), adversarial in itertools.product(ROWS, (False, True)):
+        row = {"model, step, batch": f"{model}, {'dp-adv' if adversarial else 'dp'}, {batch}"}
+        for side in SIDES:
+            if (model, side.name) == ("vit", "Opacus, ghost"):  # its embedding rule needs real values
+                row[side.name] = ""
+            else:
+                seen, row[side.name] = measure(side, model, batch, adversarial)
+        rows.append(row | {"kernels in its graphs": f"{seen.graph_kernels:,}"})
+        print(*report.markdown(rows)[0 if len(rows) == 1 else -1 :], sep="\n", flush=True)
 
 
 if __name__ == "__main__":

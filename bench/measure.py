@@ -1,5 +1,6 @@
 """Check a side against the oracle, find each baseline's best settings, and time the sides in turn."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -14,6 +15,7 @@ import torch
 from bench import sides
 from bench.sides import Setting, Side, Step
 from bench.workloads import Loss, Workload
+from dpadv.training.hardware import BatchTooLarge
 from tests import oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,6 +26,8 @@ _CHECKED_EXAMPLES = 8
 _TOLERANCE = 2e-2 if ON_GPU else 2e-3  # every side leaves cuDNN's TF32 on
 _BF16_TOLERANCE = 0.15
 _MEMORY_ROWS = 1024 if ON_GPU else 64
+_CALLS_TO_RECORD, _PHYSICAL_ROWS = 5, 1024  # on a CPU; a larger batch makes that many calls in its first step
+_LEFT_OVER_BYTES = 2**30
 _DENSE_BYTES = 2**35 if ON_GPU else 2**32  # the most that a side which materialises every gradient may need
 
 
@@ -80,6 +84,8 @@ def seconds(step: Step) -> float:
 
 
 def prepared(side: Side, workload: Workload, batch: int, adversarial: bool = False) -> Step:
+    if ON_GPU and torch.cuda.memory_allocated() > _LEFT_OVER_BYTES:
+        gc.collect()  # an earlier side's hooks hold its tensors in a cycle
     return side.prepare(
         Setting(workload.model(DEVICE), *workload.batch(batch, DEVICE), adversarial, bf16=workload.bf16)
     )[1]
@@ -135,8 +141,9 @@ def _fastest(options: Sequence[Side], workload: Workload, batch: int) -> Side:
     """Whole steps decide between the best three estimates."""
     if len(options) == 1:
         return options[0]
-    finalists = sorted(options, key=lambda side: _step_time(side, workload, batch))[:3]
-    times = alternate([prepared(side, workload, min(batch, 2048)) for side in finalists], budget=2, least_rounds=1)
+    estimates = {side: _step_time(side, workload, batch) for side in options}
+    finalists = sorted((side for side in options if estimates[side] < np.inf), key=estimates.get)[:3]
+    times = _times(finalists, workload, min(batch, 2048), adversarial=False, budget=2, least_rounds=1)
     return finalists[int(np.argmin([np.median(each) for each in times]))]
 
 
@@ -196,6 +203,27 @@ def alternate(steps: list[Step], budget: float, least_rounds: int = 3) -> list[l
     return np.transpose(rounds).tolist()
 
 
+def _times(
+    found: list[Side], workload: Workload, batch: int, adversarial: bool, budget: float, least_rounds: int = 3
+) -> list[list[float]]:
+    """The sides take turns if the device has room for them all, and otherwise each has it to itself."""
+
+    def settled(side: Side) -> Step:
+        step = prepared(side, workload, batch, adversarial)
+        for _ in range(_CALLS_TO_RECORD if side.make is sides.trainer and batch <= _PHYSICAL_ROWS else 0):
+            step()
+        return step
+
+    with contextlib.suppress(torch.OutOfMemoryError, BatchTooLarge):
+        return alternate(list(map(settled, found)), budget, least_rounds)
+    times = []
+    for side in found:
+        gc.collect()
+        torch.cuda.empty_cache()
+        times += alternate([settled(side)], budget / len(found), least_rounds)
+    return times
+
+
 def peak_bytes(side: Side, workload: Workload, rows: int) -> int:
     """The most memory that tensors hold at once, from building the model to the end of a second step."""
     side = replace(side, physical=rows)
@@ -230,7 +258,7 @@ def time_row(workload: Workload, batch: int, adversarial: bool, compile: bool, b
     found = contenders(workload, batch, compile)
     if adversarial:
         check_attacks(workload)
-    times = alternate([prepared(side, workload, batch, adversarial) for side in found], budget)
+    times = _times(found, workload, batch, adversarial, budget)
 
     def memory(side: Side) -> int | None:
         wanted = (

@@ -178,9 +178,9 @@ def opacus_style(library: Any, manager: Any, setting: Setting, attack: Callable,
         with pieces as batches:
             for x, y in batches:
                 x = attack(model, x, y) if setting.adversarial else x
-                optimizer.zero_grad(set_to_none=True)
                 loss(model(x), y).backward()
                 optimizer.step()
+                optimizer.zero_grad(set_to_none=True)  # last, or a side would hold its gradients while the others run
 
     return step
 
