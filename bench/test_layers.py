@@ -8,6 +8,7 @@ from bench import sides
 from bench.measure import ON_GPU, check, prepared, seconds
 from bench.sides import Side
 from bench.workloads import Recurrent, Workload
+from dpadv.models.cnn import Rescale
 from dpadv.models.wide_resnet import StandardisedConv2d
 from tests import zoo
 
@@ -56,7 +57,8 @@ LAYERS = {
     "conv2d, reflect, dilated": layer(lambda: [nn.Conv2d(32, 64, 3, 1, 2, 2, padding_mode="reflect")], 32, 16, 16),
     "conv3d": layer(lambda: [nn.Conv3d(16, 32, 3)], 16, 8, 8, 8),
     "transposed conv": layer(lambda: [nn.ConvTranspose2d(64, 32, 4, 2, 1)], 64, 8, 8),
-    "weight standardisation": layer(lambda: [StandardisedConv2d(32, 64, 3)], 32, 16, 16),
+    # Centred inputs, or the gradients would cancel almost wholly and be clipped more than the oracle clips them.
+    "weight standardisation": layer(lambda: [Rescale(), StandardisedConv2d(32, 64, 3)], 32, 16, 16),
     "group norm": after_conv(lambda: nn.GroupNorm(8, 32)),
     "instance norm": after_conv(lambda: nn.InstanceNorm2d(32, affine=True)),
     "layer norm": layer(lambda: [nn.LayerNorm(512)], 64, 512),
