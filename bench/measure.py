@@ -26,7 +26,7 @@ _CHECKED_EXAMPLES = 8
 _TOLERANCE = 2e-2 if ON_GPU else 2e-3  # every side leaves cuDNN's TF32 on
 _BF16_TOLERANCE = 0.15
 _MEMORY_ROWS = 1024 if ON_GPU else 64
-_CALLS_TO_RECORD, _PHYSICAL_ROWS = 5, 1024  # on a CPU; a larger batch makes that many calls in its first step
+_CALLS_TO_RECORD, _SETTLING_SECONDS = 202, 5  # on a CPU; a slower step is timed as an ordinary one
 _LEFT_OVER_BYTES = 2**30
 _DENSE_BYTES = 2**35 if ON_GPU else 2**32  # the most that a side which materialises every gradient may need
 
@@ -210,8 +210,10 @@ def _times(
 
     def settled(side: Side) -> Step:
         step = prepared(side, workload, batch, adversarial)
-        for _ in range(_CALLS_TO_RECORD if side.make is sides.trainer and batch <= _PHYSICAL_ROWS else 0):
-            step()
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        for _ in range(_CALLS_TO_RECORD if side.make is sides.trainer and not ON_GPU else 0):
+            if time.monotonic() < deadline:
+                step()
         return step
 
     with contextlib.suppress(torch.OutOfMemoryError, BatchTooLarge):

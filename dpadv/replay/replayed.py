@@ -25,6 +25,9 @@ from dpadv_kernels.backend import uses_triton
 # Ordinary calls before one is watched. In the first, kernels compile and caches fill. A CPU gains less from a
 # recording, so there a shape must have shown that it comes often.
 _WARM_UP = {"cuda": 1, "cpu": 3}
+# A step on more numbers than this, inputs and weights together, is mostly arithmetic for a CPU. Replay measured at most
+# a tenth faster there and recording cost up to eight steps, so it is left to long runs.
+_LARGE, _LARGE_WARM_UP = 2**17, 200
 _PAID_OFF = 16  # replays, after which a recording that goes stale was still worth making
 _MAX_SHAPES = 32
 
@@ -101,7 +104,8 @@ class Replayed:
         if key not in self._recordings:
             if len(self._recordings) == _MAX_SHAPES:
                 del self._recordings[min(self._recordings, key=lambda key: self._recordings[key].replays)]
-            self._recordings[key] = _Recording(_WARM_UP[device.type])
+            large = device.type == "cpu" and sum(x.numel() for x in (*inputs, *self._model.parameters())) > _LARGE
+            self._recordings[key] = _Recording(_LARGE_WARM_UP if large else _WARM_UP[device.type])
         return self._recordings[key]
 
     def _watch(self, recording: _Recording, inputs: Sequence[Tensor]) -> Any:

@@ -72,7 +72,8 @@ BRANCHING = {"branch on data", "standardised conv, in a branch", "gpt-2", "bert"
 
 
 @pytest.mark.parametrize("name", zoo.FAST)
-def test_the_zoo_is_replayed_exactly(name):
+def test_the_zoo_is_replayed_exactly(name, monkeypatch):
+    monkeypatch.setattr(replayed, "_LARGE", torch.inf)
     model, inputs, targets = zoo.build(name)
     step = Step(model, exact=True)
     for _ in range(SETTLED - 1):
@@ -182,6 +183,13 @@ def test_autocast_and_each_shape_get_their_own_recording():
     with torch.autocast("cpu", torch.bfloat16):
         assert not step.compare() and step.settle()
     assert not step.compare(torch.randn(3, 4), torch.randn(3, 1)) and step.compare()
+
+
+def test_a_large_step_on_a_cpu_is_recorded_only_in_a_long_run():
+    model, runs = nn.Linear(400, 400).requires_grad_(False), []
+    step = Replayed(lambda x: (model(x), runs.append(x))[0], model)
+    ordinary = [(step(x), runs[-1] is x)[1] for x in torch.randn(210, 1, 400)]
+    assert ordinary == [True] * 201 + [False] * 9
 
 
 def test_many_shapes_keep_few_recordings():

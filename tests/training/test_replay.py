@@ -6,7 +6,7 @@ from torch import nn
 
 from dpadv.models import build_model
 from dpadv.privacy.mechanism import Mechanism
-from dpadv.replay import Replayed, ReplayMismatch, op_list
+from dpadv.replay import Replayed, ReplayMismatch, op_list, replayed
 from dpadv.training import algorithm, execution
 from dpadv.training.batch_sizes import BatchSizes
 from dpadv.training.plan import make_plan
@@ -129,13 +129,15 @@ def test_each_replay_draws_afresh_and_in_secret(monkeypatch, model, changes):
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("model", [steady_model, lambda: build_model("wrn-16-4", (3, 6, 6), 3)], ids=["cnn", "wrn"])
 def test_removing_a_record_moves_a_replayed_sum_by_at_most_the_bound(monkeypatch, model, precision):
+    monkeypatch.setattr(replayed, "_LARGE", torch.inf)
     everyone, bound = torch.arange(9), 0.01
     samples = iter([everyone] * 6 + [everyone[everyone != gone] for gone in (0, 4, 8)])
     monkeypatch.setattr(algorithm, "poisson_sample", lambda *_: next(samples))
     recipe = tiny_recipe(strategy="dp", epochs=3, max_grad_norm=bound, precision=precision)
-    sums = clipped_sums(recipe, model(), physical_batch=16 if precision == "bf16" else 3)
+    with spy(op_list.OpList, "record") as recordings:
+        sums = clipped_sums(recipe, model(), physical_batch=16 if precision == "bf16" else 3)
     moved = (sums[6:] - sums[5]).norm(dim=1) / bound
-    assert moved.min() > 0.9 and moved.max() <= 1
+    assert recordings and moved.min() > 0.9 and moved.max() <= 1
 
 
 class Standardise(nn.Module):
