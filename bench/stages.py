@@ -12,17 +12,17 @@ import torch
 from bench import sides
 from bench.measure import DEVICE, alternate, best_split, prepared, seconds
 from bench.workloads import WORKLOADS
-from dpadv.dropin import layout, optimizer
+from dpadv.dropin import forward, run
 from dpadv.gradients import ExampleGradients, tape
 from dpadv.privacy import mechanism
 
 ROWS = """paper-cnn:512 tanh-cnn:64 tanh-cnn:512 deep-tanh-cnn:64 wrn-16-4:64 resnet-18:64 mlp:64 vit:64 lstm:64
 narrow-mlp:100"""
 STAGES = {
-    "forward": (layout.Layout, "run"),
+    "forward": (forward.PrivateForward, "_compute"),
     "backward": (torch.autograd, "backward"),
     "products": (tape, "settled"),  # runs inside the backward pass
-    "join, pull back": (optimizer, "gradients_of"),
+    "join, pull back": (run, "gradients_of"),
     "norms": (ExampleGradients, "sq_norms"),
     "sum": (ExampleGradients, "add_weighted"),
     "noise, update": (mechanism, "noisy_update"),
@@ -33,14 +33,14 @@ def stage_seconds(step: sides.Step) -> Counter:
     spent = Counter()
 
     def timed(name, function):
-        def run(*args, **kwargs):
+        def call(*args, **kwargs):
             start = time.perf_counter()
             result = function(*args, **kwargs)
             torch.get_device_module(DEVICE).synchronize()
             spent[name] += time.perf_counter() - start
             return result
 
-        return run
+        return call
 
     with ExitStack() as patches:
         for name, (owner, attribute) in STAGES.items():
@@ -64,7 +64,7 @@ def main() -> None:
         )
         floor = np.median(alternate([plain, ours], budget=1)[0])
         runs = [stage_seconds(ours) for _ in range(5 if floor > 0.1 else 15)]
-        times = [floor, *(np.median([run[column] for run in runs]) for column in columns)]
+        times = [floor, *(np.median([each[column] for each in runs]) for column in columns)]
         print(f"| {row} | {' | '.join(f'{1e3 * each:.{int(each < 0.01)}f}' for each in times)} |", flush=True)
 
 

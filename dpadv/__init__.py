@@ -18,6 +18,7 @@ _EXPORTS = {
     "dropin.accountant": "PLDAccountant PRVAccountant RDPAccountant create_accountant get_noise_multiplier",
     "dropin.loader": "BatchMemoryManager DPDataLoader wrap_data_loader",
     "dropin.module": "DPDDP DifferentiallyPrivateDistributedDataParallel GradSampleModule",
+    "dropin.per_example": "per_example",
     "dropin.optimizer": "DPOptimizer",
     "dropin.schedulers": "ExponentialGradClip ExponentialNoise LambdaGradClip LambdaNoise StepGradClip StepNoise",
     "dropin.validator": "ModuleValidator UnsupportedModuleError",

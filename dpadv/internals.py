@@ -11,14 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._guards import CompileContext
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 BatchNorm = _BatchNorm
 InstanceNorm = _InstanceNorm
 DispatchMode = TorchDispatchMode
+DefaultDeviceMode = DeviceContext
 pytree = _pytree
 add_each, zero_each = torch._foreach_add_, torch._foreach_zero_
 GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
@@ -27,6 +30,8 @@ is_batched = _functorch.is_batchedtensor
 vmap_level = _functorch.maybe_current_level
 will_execute: Any = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 plain_tensor_functions = torch._C.DisableTorchFunctionSubclass
+no_torch_functions = torch._C.DisableTorchFunction  # nor any function mode
+share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 MERSENNE_WORDS = 624
 _MERSENNE_OFFSET = 24  # seed, left, seeded and next come first
@@ -63,6 +68,37 @@ def without_dispatch(func: Any) -> Any:
     return copy
 
 
+def function_modes() -> list[Any]:
+    """This thread's TorchFunctionModes, the outermost first."""
+    return [torch._C._get_function_stack_at(place) for place in range(torch._C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def unwrapped(tensor: Tensor) -> tuple[Tensor, list[int | None]]:
+    """The ordinary tensor under torch.func's wrappers, and for each wrapper the dimension that it maps, if any."""
+    dims: list[int | None] = []
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        dims.append(_functorch.maybe_get_bdim(tensor) if is_batched(tensor) else None)
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor, dims
+
+
+def compiler_is_inspecting() -> bool:
+    """Whether torch.compile is at work, when it calls methods on real tensors that the program does not."""
+    return CompileContext.try_get() is not None
+
+
+def in_custom_forward() -> bool:
+    """Whether this is the forward of a torch.autograd.Function, which has gradients though grad mode is off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def saved_tensor_hooks() -> Any:
     """The innermost pack and unpack hooks in force, as torch.utils.checkpoint sets them, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -91,6 +127,10 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def count_gradient_hooks(tensor: Tensor) -> int:

@@ -12,14 +12,14 @@ LAYERS = [
     {"audit"},
     {"training", "dropin"},
     {"attacks"},
+    {"loop_check"},
     {"privacy", "replay"},
     {"gradients"},
-    {"devices"},
+    {"devices", "scope"},
     {"internals"},
     {"kernels"},
 ]
 STANDALONE = {"data", "models"}  # these import nothing else of ours, and only training and what is above it use them
-UNCHECKED = {"dropin"}
 
 
 def modules():
@@ -44,11 +44,7 @@ def part(module):
 
 def graph():
     paths = {name: path for name, path in modules() if name != "dpadv"}  # which holds the version, and loads lazily
-    return {
-        name: set(imported_by(path, paths)) & paths.keys()
-        for name, path in paths.items()
-        if part(name) not in UNCHECKED
-    }
+    return {name: set(imported_by(path, paths)) & paths.keys() for name, path in paths.items()}
 
 
 def test_there_is_no_cycle():

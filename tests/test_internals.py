@@ -136,3 +136,56 @@ def test_the_library_loads_no_plotting_data_or_accounting_package():
     script = f"import sys; from dpadv import PrivacyEngine, PGD; print(set({heavy!r}.split()) & set(sys.modules))"
     script = f"import sys; sys.path[:0] = {sys.path!r}; {script}"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_function_modes_can_be_read_and_replaced():
+    with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode() as inner:
+        outer, top = internals.function_modes()
+        assert isinstance(outer, internals.DefaultDeviceMode) and top is inner
+        internals.set_function_modes([])
+        assert not internals.function_modes()
+        internals.set_function_modes([outer, top])
+
+
+def test_no_torch_functions_hides_ops_from_a_mode():
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, *args, **kwargs):
+            raise KeyError
+
+    with Refusing(), internals.no_torch_functions():
+        assert torch.ones(2).sum() == 2
+
+
+def test_unwrapped_finds_the_tensor_under_a_transform():
+    x, found = torch.rand(2, 3), []
+    torch.vmap(lambda row: found.append(internals.unwrapped(row)) or row, in_dims=1)(x)
+    torch.func.grad(lambda whole: found.append(internals.unwrapped(whole)) or whole.sum())(x)
+    assert [(tensor is x, dims) for tensor, dims in found] == [(True, [1]), (True, [None])]
+    assert internals.share_storage(x, x[1]) and not internals.share_storage(x, x.clone())
+
+
+def test_a_custom_forward_is_told_from_no_grad():
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + internals.in_custom_forward()
+
+    assert Noting.apply(torch.zeros((), requires_grad=True)) == 1
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not internals.in_custom_forward()
+
+
+def test_the_compiler_is_known_to_be_at_work():
+    seen = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: seen.append(internals.compiler_is_inspecting()) or graph)(
+        torch.ones(1)
+    )
+    assert seen == [True] and not internals.compiler_is_inspecting()
+
+
+def test_a_tensors_gradient_hooks_are_listed():
+    x = torch.ones(1, requires_grad=True)
+    assert internals.gradient_hooks(x) == []
+    x.register_hook(print)
+    assert internals.gradient_hooks(x) == [print]

@@ -32,9 +32,9 @@ class Function(nn.Module):
         self.tensors = [value for value in found if isinstance(value, Tensor)]  # those outside any module
         self._thaw = any(tensor.is_inference() for tensor in self.tensors)
 
-    def forward(self, *args: Tensor) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _Thawing() if self._thaw else nullcontext():
-            return self.function(*args)
+            return self.function(*args, **kwargs)
 
 
 def as_module(model: Callable[..., Any]) -> nn.Module:

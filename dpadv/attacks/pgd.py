@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import dpadv_kernels as kernels
 from dpadv.attacks.functions import Model, as_module
@@ -22,6 +23,7 @@ from dpadv.attacks.targets import as_tensor
 from dpadv.attacks.victim import Victim, as_victim
 from dpadv.devices import without_tf32
 from dpadv.gradients.batching import pieces
+from dpadv.loop_check.opaque import call_rowwise
 from dpadv.privacy.randomness import Secrets, devices_of, secret_rng, subkey
 
 # Targets can only be checked against the model's outputs, which `perturb` is the first to see. A check reads values,
@@ -94,7 +96,9 @@ class PGD:
             raise ValueError(f"The inputs are {x.dtype}, but an attack needs floats. For images, use x / 255.")
         if not len(x) or not torch.as_tensor(self.radius).any():
             return x.detach().clone()
-        model = as_module(model)
+        return call_rowwise(functools.partial(self._attack, as_module(model), key), x.detach(), y)
+
+    def _attack(self, model: nn.Module, key: bytes | None, x: Tensor, y: Tensor) -> Tensor:
         key, devices, before = key or Secrets().key("attack"), devices_of(model, x), _checking.set(True)
         try:
             # Leaving inference mode takes fresh copies of any tensors that were made in it.

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from dpadv.attacks.functions import Function, Model, as_module, thawed
 from dpadv.attacks.outputs import Outputs, Reader
-from dpadv.gradients import PrivacyError, channels_last_ops, map_examples, plain_calls
+from dpadv.gradients import PrivacyError, channels_last_ops, map_examples
 from dpadv.gradients.channels_last import safe_pooling
 from dpadv.internals import has_forward_hooks, is_batched, own_buffers, own_parameters
+from dpadv.scope import plain_calls
 
 # Stock layers that, in eval mode, work on each row alone however they are configured.
 _ROWWISE_LAYERS = frozenset(

@@ -20,7 +20,7 @@ from dpadv.attacks.targets import Reading, Task, as_tensor
 from dpadv.attacks.victim import in_eval_mode, input_dtype
 from dpadv.audit.cache import NO_CACHE, Cache
 from dpadv.data import Split
-from dpadv.gradients import plain_calls
+from dpadv.scope import plain_calls
 
 BatchWork = Callable[[nn.Module, Tensor, Tensor], np.ndarray]
 

@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from dpadv.gradients import map_examples
+from dpadv.gradients.outputs import Outputs
+from dpadv.gradients.tape import Call
 from dpadv.internals import pytree
 
 
@@ -16,20 +19,55 @@ class Arguments:
     """A call's arguments as a flat list."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._named: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        named: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         # A tokenizer's BatchEncoding and its like are mappings that pytree does not open.
-        opened = {k: dict(v) if isinstance(v, Mapping) else v for k, v in self._named.items()}
+        mappings = {name: value for name, value in named.items() if isinstance(value, Mapping)}
+        self._mappings = {name: like_mapping(value, dict.fromkeys(value)) for name, value in mappings.items()}
+        opened = named | {name: dict(value) for name, value in mappings.items()}
         found, self._structure = pytree.tree_flatten_with_path(opened, is_leaf=_is_python_column)
         self.paths: list[Any] = [path for path, _ in found]
         self.leaves = [leaf for _, leaf in found]
 
+    def with_leaves(self, leaves: list[Any]) -> Arguments:
+        twin = object.__new__(Arguments)
+        vars(twin).update(vars(self), leaves=leaves)
+        return twin
+
     def apply(self, forward: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         named = pytree.tree_unflatten(leaves, self._structure)
-        for name, given in self._named.items():
-            if isinstance(given, Mapping):
-                named[name] = like_mapping(given, named[name])
+        for name, empty in self._mappings.items():
+            named[name] = like_mapping(empty, named[name])
         args = [value for name, value in named.items() if isinstance(name, int)]
         return forward(*args, **{name: value for name, value in named.items() if isinstance(name, str)})
+
+
+def map_arguments(
+    module: nn.Module, function: Callable[..., Any], arguments: Arguments, columns: dict[int, Any], call: Call | None
+) -> Outputs:
+    """Call `function` on each example alone. `columns` has, by position, the leaves that are split by example."""
+    order = sorted(columns, key=lambda index: not isinstance(columns[index], Tensor))
+
+    def one(*example: Any) -> Any:
+        own = dict(zip(order, example, strict=True))
+        return arguments.apply(function, [own.get(index, leaf) for index, leaf in enumerate(arguments.leaves)])
+
+    return map_examples(module, one, [columns[index] for index in order], call, keep_class_weights=True)
+
+
+def one_made_up_example(leaves: list[Any]) -> list[Any]:
+    """In place of an empty batch, on which many models fail. It gives the shapes of the outputs."""
+    return [
+        leaf.new_ones([extent or 1 for extent in leaf.shape]) if isinstance(leaf, Tensor) and not leaf.numel()
+        else [""] if isinstance(leaf, list | tuple) and not leaf
+        else leaf
+        for leaf in leaves
+    ]  # fmt: skip
+
+
+def without_rows(rows: list[Tensor], sources: list[Any]) -> list[Tensor]:
+    """The outputs for no example. backward() and an attack's autograd.grad must still find a way to `sources`."""
+    zero = sum(0 * leaf.sum() for leaf in sources if isinstance(leaf, Tensor) and leaf.requires_grad)
+    return [row.detach()[:0] + zero if row.is_floating_point() else row[:0] for row in rows]
 
 
 def like_mapping(original: Any, items: dict[Any, Any]) -> Any:

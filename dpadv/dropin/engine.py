@@ -16,10 +16,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dpadv.dropin.accountant import Budget, create_accountant
-from dpadv.dropin.criterion import make_per_example
+from dpadv.dropin.ledger import Ledger
 from dpadv.dropin.loader import private_loader
 from dpadv.dropin.module import DISTRIBUTED, GradSampleModule
 from dpadv.dropin.optimizer import STATE_FORMAT, DPOptimizer, check_format
+from dpadv.dropin.per_example import as_criterion
 from dpadv.dropin.schedulers import Scheduler
 from dpadv.dropin.validator import ModuleValidator
 from dpadv.gradients import PrivacyError
@@ -59,12 +60,16 @@ class PrivacyEngine:
         wrap_model: bool = True,
         shared_arguments: Collection[str | int] = (),
         pretrained_on_others: bool = False,
+        check_loop: bool = True,
         **options: Any,
     ) -> Any:
         """Returns (module, optimizer, data_loader), with the criterion third for a "ghost" mode.
 
         Every mode runs the same engine. `module` and a `criterion` module are changed in place: each
         then treats every example by itself. Adaptive clipping takes its settings from `options`.
+
+        Each step checks that the loop treats every record alone, and raises PrivacyError before the weights move if
+        it does not. `check_loop=False` is for a sound loop that cannot be checked: then that is the caller's to ensure.
 
         What dpadv has already spent on the module's weights counts towards this engine's ε, unless
         `pretrained_on_others` states that none of the people in this data were in that training's.
@@ -88,22 +93,22 @@ class PrivacyEngine:
             generator=noise_generator,
             secure_mode=self.secure_mode,
             data_loader=loader,
+            check_loop=check_loop,
             **_clipping_options(clipping, max_grad_norm, optimizer, options),
         )
-        private_optimizer.accountant = self.accountant
         model = GradSampleModule(
             module, batch_first=batch_first, loss_reduction=loss_reduction, shared_arguments=shared_arguments
         )
-        private_optimizer.custody = custody
-        custody.undo = weakref.WeakMethod(model.recorder.remove)
+        run = private_optimizer.run
+        run.take_in_model(model.private_model)
+        run.accountant, run.custody = self.accountant, custody
+        custody.undo = weakref.WeakMethod(model.private_model.remove)
         custody.take()
-        if noise_generator is not None:
-            model.recorder.keys = loader.keys = private_optimizer.keys
         if "ghost" in grad_sample_mode:
-            criterion = make_per_example(criterion or nn.CrossEntropyLoss(reduction=loss_reduction))
+            criterion = as_criterion(criterion or nn.CrossEntropyLoss(reduction=loss_reduction), loss_reduction)
             return model, private_optimizer, criterion, loader
-        if criterion is not None:
-            make_per_example(criterion)
+        if isinstance(criterion, nn.Module):  # a function cannot be changed in place, so it is checked as any loss is
+            as_criterion(criterion, loss_reduction)
         return model, private_optimizer, loader
 
     def make_private_with_epsilon(
@@ -120,7 +125,7 @@ class PrivacyEngine:
     ) -> Any:
         """`make_private`, with the noise that brings this engine to (ε, δ) after `epochs`. More steps are refused."""
         loader = private_loader(data_loader, poisson_sampling)
-        sample_rate, steps, sensitivity = loader.ledger.plan(epochs, loader.num_steps())
+        sample_rate, steps, sensitivity = Ledger(loader.sampling, loader.sample_rate).plan(epochs, loader.num_steps())
         incoming = Custody(module, self.accountant, pretrained_on_others).incoming()
         spent = self.accountant.spent.plus(incoming)
         if incoming.runs:
@@ -140,8 +145,8 @@ class PrivacyEngine:
             pretrained_on_others=pretrained_on_others,
             **options,
         )
-        made[1].budget = Budget(target_epsilon, target_delta)
-        made[1].budget.allow([*self.accountant.history, (noise / sensitivity, sample_rate, steps)])
+        budget = made[1].run.budget = Budget(target_epsilon, target_delta)
+        budget.allow([*self.accountant.history, (noise / sensitivity, sample_rate, steps)])
         return made
 
     def get_epsilon(self, delta: float) -> float:

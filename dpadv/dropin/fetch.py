@@ -6,17 +6,25 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from dpadv.dropin.arguments import like_mapping
-from dpadv.privacy.randomness import secret_rng
+from dpadv.loop_check.collation import Collated, Padded, check_collate, collate_copies
+from dpadv.privacy.randomness import generator_states, secret_rng
+from dpadv.scope import without_loop_modes
 
 
 class Job(NamedTuple):
     indices: list[int]
     last: bool  # of its logical batch
     key: bytes
+    collate_trials: int  # how many times to try the collate function on a record beside others; 0 to trust it
+    draws: bool  # whether to watch the global generators; once it is done, whether it used them
+
+
+Fetched = tuple[Job, Collated]
 
 
 class Fetch(Dataset[Any]):
@@ -25,14 +33,36 @@ class Fetch(Dataset[Any]):
     def __init__(self, records: Any, collate: Callable[[list[Any]], Any]) -> None:
         self._records, self._collate = records, collate
 
-    def __getitem__(self, job: Job) -> tuple[Any, int, bool]:
-        with secret_rng(job.key):
-            batch = self._batch(job.indices) if job.indices else _emptied(self._batch([0]), self._batch([0, 0]))
-        return batch, len(job.indices), job.last
+    def __getitem__(self, job: Job) -> Fetched:
+        if type(self._records) is TensorDataset and self._collate is default_collate:  # no code of the user's runs
+            with without_loop_modes():
+                rows = torch.tensor(job.indices, dtype=torch.int64, device="cpu")
+                return job._replace(draws=False), Collated.stacked([tensor[rows] for tensor in self._records.tensors])
+        with without_loop_modes(), secret_rng(job.key):
+            before = job.draws and generator_states()
+            collated = self._collated(job)
+            return job._replace(draws=job.draws and generator_states() != before), collated
 
-    def _batch(self, indices: list[int]) -> Any:
+    def _collated(self, job: Job) -> Collated:
+        records = self._read(job.indices or [0])
+        if not job.indices:
+            return Collated.stacked(_emptied(*(collate_copies(self._collate, records * n) for n in (1, 2))))
+        if self._collate is default_collate or not job.collate_trials:
+            return Collated.stacked(self._collate(records))
+        return check_collate(self._collate, records, job.key, job.collate_trials)
+
+    def padded(self, job: Job) -> Padded:
+        """The job's key gives the same records again, random transforms included."""
+
+        def records() -> list[Any]:
+            with secret_rng(job.key):
+                return self._read(job.indices)
+
+        return Padded(records, self._collate)
+
+    def _read(self, indices: list[int]) -> list[Any]:
         many = getattr(self._records, "__getitems__", None)
-        return self._collate(many(indices) if many else [self._records[index] for index in indices])
+        return many(indices) if many else [self._records[index] for index in indices]
 
     def __getattr__(self, name: str) -> Any:
         # A worker_init_fn reaches the user's data set through get_worker_info().

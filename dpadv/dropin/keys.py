@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dpadv.privacy.key_context import extended_history
 from dpadv.privacy.mechanism import world
-from dpadv.privacy.randomness import Secrets, subkey
+from dpadv.privacy.randomness import Secrets, generator_states, subkey
 
 
 class RunKeys:
@@ -35,8 +35,13 @@ class RunKeys:
         self._secrets, self._params = Secrets(seed), params
         self.origin: str | None = None  # a digest of the weights from which the run set out
         self.history = ""
+        self.has_drawn = False  # whether a seeded run has used any dropout mask or augmentation
         self._hosts: Any = None
         self.move_to(0)
+
+    @property
+    def seeded(self) -> bool:
+        return self._secrets.seeded
 
     def move_to(self, steps: int) -> None:
         self.steps = steps
@@ -57,6 +62,15 @@ class RunKeys:
             self._hosts = self._hosts or dist.new_group(backend="gloo")
             dist.broadcast_object_list(keys, src=0, group=self._hosts)
         return self._bound(keys[0])
+
+    def watch_draws(self, *devices: torch.device | str) -> Callable[[], None]:
+        """Call the result later, to note whether anything has been drawn since now."""
+        before = self.seeded and not self.has_drawn and generator_states(*devices)
+
+        def note() -> None:
+            self.has_drawn = self.has_drawn or bool(before and before != generator_states(*devices))
+
+        return note
 
     def for_epoch(self) -> Secrets:
         """A source whose keys do not depend on how far ahead the loader reads."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from dpadv.dropin.recorder import clock
 from dpadv.gradients import PrivacyError
+from dpadv.loop_check.graph import Batch
 
 # Batches of a fixed size, in multiples of C. Shuffled, an added record takes another's place (2) and
 # pushes it to the end of the epoch (1). In order, it pushes a record out of every later batch.
@@ -15,13 +15,14 @@ SHUFFLED_EPOCH_SENSITIVITY = math.hypot(2, 1)
 ORDERED_STEP_SENSITIVITY = 2.0
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """One physical batch: its rows not yet stepped on, and whether it ends its logical batch."""
+@dataclass
+class _Pending:
+    """A physical batch that awaits its step."""
 
-    rows: int
-    last: bool
-    time: int
+    batch: Batch
+    number: int  # of those handed out
+    rows_left: int
+    last: bool  # of its logical batch
 
 
 class Ledger:
@@ -29,61 +30,68 @@ class Ledger:
 
     def __init__(self, sampling: str, sample_rate: float) -> None:
         self.sampling, self.sample_rate = sampling, sample_rate
-        self.epoch = 0
-        self._open: deque[Ticket] = deque()
-        self._began = -1
+        self.epoch = self.handed_out = 0
+        self._pending: deque[_Pending] = deque()
         self._paid_precision = 0.0
 
     def begin_epoch(self) -> int:
         self.epoch += 1
-        self._open.clear()
-        self._began, self._paid_precision = next(clock), 0.0
+        self._drop_pending()
+        self._paid_precision = 0.0
         return self.epoch
 
-    def hand_out(self, epoch: int, rows: int, last: bool) -> None:
+    def hand_out(self, epoch: int, batch: Batch, last: bool) -> None:
         if epoch != self.epoch:
             raise PrivacyError(
                 "Two iterators over the private loader are in use at once, so steps cannot be matched with batches. "
                 "Evaluate on an ordinary DataLoader."
             )
-        self._open.append(Ticket(rows, last, next(clock)))
+        self.handed_out += 1
+        self._pending.append(_Pending(batch, self.handed_out, batch.size or 0, last))
 
-    def batches_before(self, time: int) -> int:
-        """How many of the open batches had been handed out at `time`; -1 if that was before this epoch."""
-        return sum(ticket.time < time for ticket in self._open) if time > self._began else -1
+    def next_batch(self) -> Batch | None:
+        """The one that the next step must be on: the oldest, because a framework may read one batch ahead."""
+        return self._pending[0].batch if self._pending else None
 
     def next_is_empty(self) -> bool:
-        return bool(self._open) and not self._open[0].rows
+        return bool(self._pending) and not self._pending[0].rows_left
 
-    def redeem(self, rows: int, time: int | None, partial: bool) -> bool:
-        """Use up `rows` of the oldest open batch. Returns whether that completes a logical batch.
+    def redeem(self, rows: int, time: int | None, seen: Batch | None, partial: bool) -> tuple[Batch, bool, bool]:
+        """Use up `rows` of the next batch, for a forward pass at `time` whose inputs are known to be from `seen`.
 
-        The oldest, because a framework may read one batch ahead.
+        Returns that batch, whether this completes a logical batch, and whether it has no rows left.
         """
-        if not self._open or (time is not None and time < self._open[0].time):
+        if not self._pending or (time is not None and time < self._pending[0].number) or (seen and not seen.open):
             raise PrivacyError(
                 "This step is on a batch that the private loader did not hand out, or one that was already stepped on, "
                 "so the accounting would not hold. Take one step for each batch of the loader that make_private "
                 "returned, and call zero_grad() before backward()."
             )
-        ticket = self._open.popleft()
-        if partial and rows < ticket.rows:
-            self._open.appendleft(replace(ticket, rows=ticket.rows - rows))
-            return False
-        if rows == ticket.rows:
-            return ticket.last
-        skipped = bool(self._open)
-        self._open.clear()
+        due = self._pending[0]
+        if seen in (None, due.batch):
+            if partial and rows < due.rows_left:
+                due.rows_left -= rows
+                return due.batch, False, False
+            if rows == due.rows_left:
+                if due.last and partial and self.sampling == "poisson":
+                    raise accumulation_error()
+                return self._pending.popleft().batch, due.last, True
+        skipped = len(self._pending) > 1 and seen is not due.batch
+        self._drop_pending()
         if skipped:
             raise PrivacyError(
                 "A batch of the private loader was skipped, and which batches are skipped can reveal their records. "
                 "Step on every batch: empty ones and non-finite losses are safe."
             )
         raise PrivacyError(
-            f"The model saw {rows} rows, but the private loader handed out {ticket.rows} records, so a record could "
+            f"The model saw {rows} rows, but the private loader handed out {due.rows_left} records, so a record could "
             "count twice or shift the others. Use the loader that make_private returned, keep every row, and give "
             "each view its own forward pass: model(x) and model(x_adv), not model(cat([x, x_adv]))."
         )
+
+    def _drop_pending(self) -> None:
+        while self._pending:
+            self._pending.pop().batch.close()
 
     def plan(self, epochs: float, steps_per_epoch: int) -> tuple[float, int, float]:
         """`epochs` as Gaussian mechanisms: their sample rate, their number, and their sensitivity in units of C."""
@@ -109,3 +117,10 @@ class Ledger:
     def paid(self, noise_multiplier: float) -> None:
         if noise_multiplier:
             self._paid_precision = max(self._paid_precision, (SHUFFLED_EPOCH_SENSITIVITY / noise_multiplier) ** 2)
+
+
+def accumulation_error() -> PrivacyError:
+    return PrivacyError(
+        "Gradients of several Poisson batches are being added into one step, where a record could count twice. "
+        "Step after every batch; for a large batch, raise batch_size and use BatchMemoryManager."
+    )

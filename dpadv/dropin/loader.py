@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils import data
@@ -13,14 +13,14 @@ from torch.utils import data
 from dpadv.dropin.fetch import Fetch, Job
 from dpadv.dropin.keys import RunKeys
 from dpadv.dropin.ledger import Ledger
+from dpadv.dropin.optimizer import DPOptimizer
+from dpadv.dropin.run import PrivateRun
 from dpadv.gradients import PrivacyError
 from dpadv.privacy.mechanism import world
-from dpadv.privacy.randomness import Secrets, key_global_generators, secret_rng
+from dpadv.privacy.randomness import Secrets
 from dpadv.privacy.sampling import poisson_sample, secret_permutation
 
-if TYPE_CHECKING:
-    from dpadv.dropin.optimizer import DPOptimizer
-
+_FIRST_COLLATE_TRIALS = 8  # for an epoch's first batch, so that a collate function which mixes only at times is caught
 _WORKER_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -33,7 +33,7 @@ _WORKER_OPTIONS = (
 
 
 class PrivateLoader(data.DataLoader[Any]):
-    """Hands out batches and notes each in its ledger.
+    """Draws the batches that its run hands out.
 
     While it is being iterated, the global generators of torch, numpy and Python are secret, so the
     loop's own augmentations and attack starts are too. They are put back when the loop ends.
@@ -44,15 +44,15 @@ class PrivateLoader(data.DataLoader[Any]):
     ) -> None:
         _check_records(dataset)
         super().__init__(dataset, **options)
-        self.sample_rate = sample_rate
-        self.ledger, self.keys = Ledger(sampling, sample_rate), RunKeys(generator)
+        self.sampling, self.sample_rate = sampling, sample_rate
+        self.run = PrivateRun(RunKeys(generator), Ledger(sampling, sample_rate))
         self.max_physical_batch_size: int | None = None
         self._batches: data.DataLoader[Any] | None = None
 
     def logical_batches(self, secrets: Secrets) -> Iterator[list[int]]:
         """Batches of a fixed size, as with `poisson_sampling=False`."""
         count = len(self.dataset)  # type: ignore[arg-type]
-        shuffled = self.ledger.sampling == "shuffled"
+        shuffled = self.sampling == "shuffled"
         order = secret_permutation(secrets.key("order"), count).tolist() if shuffled else range(count)
         return iter(data.BatchSampler(order, self.batch_size or 1, self.drop_last))
 
@@ -60,27 +60,21 @@ class PrivateLoader(data.DataLoader[Any]):
         return super().__len__()
 
     def __len__(self) -> int:
-        return self.num_steps() * self.pieces_for(self.largest_batch())
+        return self.num_steps() * self.physical_batches_for(self.largest_batch())
 
     def largest_batch(self) -> int:
         return self.batch_size or 1
 
-    def pieces_for(self, rows: int) -> int:
+    def physical_batches_for(self, rows: int) -> int:
         return math.ceil(rows / self.max_physical_batch_size) if self.max_physical_batch_size else 1
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        epoch = self.ledger.begin_epoch()
+        fetch = Fetch(self.dataset, self.collate_fn)
         if self._batches is None:
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-            fetch = Fetch(self.dataset, self.collate_fn)
             self._batches = data.DataLoader(fetch, batch_size=None, sampler=_Jobs(self), collate_fn=tuple, **options)
-        # Every GPU, since nothing says which one the loop draws on. Keying a generator takes no memory there.
-        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)]
-        with secret_rng(self.keys.key("loader"), *devices):
-            for batch, rows, last in self._batches:
-                self.ledger.hand_out(epoch, rows, last)
-                key_global_generators(self.keys.key("loop"), *devices)
-                yield batch
+        self.run.physical_batch = self.max_physical_batch_size
+        yield from self.run.hand_out(self._batches, fetch)
 
 
 class _Jobs:
@@ -88,13 +82,15 @@ class _Jobs:
         self.loader = loader
 
     def __iter__(self) -> Iterator[Job]:
-        secrets = self.loader.keys.for_epoch()
+        run = self.loader.run
+        secrets = run.sampling_keys.for_epoch()
         for step, indices in enumerate(self.loader.logical_batches(secrets)):
-            # The same number for every batch, or a scheduler stepped on each piece would reveal the batch's size.
-            pieces = self.loader.pieces_for(max(len(indices), self.loader.largest_batch()))
-            for piece in range(pieces):
-                rows = indices[piece * len(indices) // pieces : (piece + 1) * len(indices) // pieces]
-                yield Job(rows, piece == pieces - 1, secrets.key("fetch", step, piece))
+            # The same number for every batch, or a scheduler stepped on each of them would reveal the batch's size.
+            parts = self.loader.physical_batches_for(max(len(indices), self.loader.largest_batch()))
+            for part in range(parts):
+                rows = indices[part * len(indices) // parts : (part + 1) * len(indices) // parts]
+                trials = 0 if run.check is None else 1 if step or part else _FIRST_COLLATE_TRIALS
+                yield Job(rows, part == parts - 1, secrets.key("fetch", step, part), trials, run.keys.seeded)
 
 
 class DPDataLoader(PrivateLoader):
@@ -211,15 +207,15 @@ def _repeats_records(dataset: Any) -> bool:
 def wrap_data_loader(
     *, data_loader: data.DataLoader[Any], max_batch_size: int, optimizer: DPOptimizer
 ) -> PrivateLoader:
-    """The loader's batches in pieces of at most `max_batch_size`. The optimizer updates after each batch's last."""
+    """The loader's batches in parts of at most `max_batch_size`. The optimizer updates after each batch's last."""
     if max_batch_size < 1:
         raise ValueError(f"The physical batch size is {max_batch_size}, but it must be at least 1.")
-    if not isinstance(data_loader, PrivateLoader) or optimizer.ledger not in (None, data_loader.ledger):
+    if not isinstance(data_loader, PrivateLoader) or optimizer.run.ledger not in (None, data_loader.run.ledger):
         raise PrivacyError("This is not the optimizer's private loader. Use the one that make_private returned.")
-    optimizer.ledger = data_loader.ledger
-    pieces = copy.copy(data_loader)
-    pieces.max_physical_batch_size, pieces._batches = max_batch_size, None
-    return pieces
+    optimizer.run.take_in_loader(data_loader)
+    split = copy.copy(data_loader)
+    split.max_physical_batch_size, split._batches = max_batch_size, None
+    return split
 
 
 class BatchMemoryManager:

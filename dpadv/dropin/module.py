@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dpadv.dropin.recorder import Recorder
+from dpadv.dropin.private_model import PrivateModel
 from dpadv.gradients import PrivacyError
 from dpadv.gradients.tape import gradients_of
 
@@ -67,21 +67,21 @@ class GradSampleModule(nn.Module):
 
     def _attach(self) -> None:
         model = self._module.module if isinstance(self._module, DISTRIBUTED) else self._module
-        self.recorder = Recorder(model, self.batch_first, self.loss_reduction, self.shared_arguments)
+        self.private_model = PrivateModel(model, self.batch_first, self.loss_reduction, self.shared_arguments)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._module(*args, **kwargs)
 
     def per_example_grads(self) -> dict[str, Tensor]:
         """What backward() has recorded since the last step or zero_grad(), as {name: [B, *shape]}."""
-        recorded = self.recorder.tape.calls
+        recorded = self.private_model.run.calls_of(self.private_model)
         if len({call.size for call in recorded}) != 1:
             raise ValueError("There must have been a backward pass, on one batch, since the last step or zero_grad().")
         grads = gradients_of(recorded, recorded[0].size)
         return {name: grads.dense(param) for name, param in self._module.named_parameters() if param.requires_grad}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.recorder.tape.clear()
+        self.private_model.run.discard_gradients(self.private_model)
         super().zero_grad(set_to_none)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,14 +90,14 @@ class GradSampleModule(nn.Module):
 
     def disable_hooks(self) -> None:
         """Record nothing until `enable_hooks`. Only an attack that calls backward() has a use for it."""
-        self.recorder.enabled = False
+        self.private_model.recording = False
 
     def enable_hooks(self) -> None:
-        self.recorder.enabled = True
+        self.private_model.recording = True
 
     def to_standard_module(self) -> nn.Module:
         """The plain model, no longer private."""
-        self.recorder.remove()
+        self.private_model.remove()
         if isinstance(self._module, DistributedDataParallel):
             self._module.require_backward_grad_sync = True
         return self._module
@@ -113,7 +113,7 @@ class GradSampleModule(nn.Module):
             return getattr(self._module, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "recorder"}
+        return {name: value for name, value in super().__getstate__().items() if name != "private_model"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

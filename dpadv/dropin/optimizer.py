@@ -1,8 +1,7 @@
-"""The private optimizer: it hands what backward() recorded to the mechanism, if it is a batch that may be used."""
+"""The private optimizer: it clips, sums and noises the gradients that its run lets through."""
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,19 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
-from dpadv.dropin.accountant import Accountant, Budget
 from dpadv.dropin.keys import RunKeys
-from dpadv.dropin.loader import PrivateLoader
-from dpadv.dropin.recorder import Recorder, check_loss_reduction, recorders
-from dpadv.gradients import PrivacyError
-from dpadv.gradients.tape import Call, gradients_of
+from dpadv.dropin.private_model import check_loss_reduction, private_model_of, private_models_of
+from dpadv.dropin.run import PrivateRun
+from dpadv.gradients import ExampleGradients, PrivacyError
+from dpadv.loop_check.check import refuse_private_state
 from dpadv.privacy.adaptive import AdaptiveBound
 from dpadv.privacy.clipping import Clipping
-from dpadv.privacy.key_context import step_context
 from dpadv.privacy.mechanism import Mechanism, sum_over_ranks
-from dpadv.privacy.provenance import Custody
 from dpadv.privacy.randomness import subkey
+from dpadv.scope import plain_calls
 
 STATE_FORMAT = 1
 
@@ -33,7 +31,7 @@ class DPOptimizer(Optimizer):
 
     A list for `max_grad_norm` clips each parameter by itself. Give `data_loader`, a `DPDataLoader`,
     to have each step checked against its batch, as `make_private` does. Noise is always
-    cryptographic; `secure_mode` only forbids a `generator`.
+    cryptographic; `secure_mode` only forbids a `generator`. `check_loop` is as for `make_private`.
     """
 
     # With this, GradScaler passes its scale to step(), which can then refuse it by name.
@@ -49,9 +47,10 @@ class DPOptimizer(Optimizer):
         loss_reduction: str = "mean",
         generator: torch.Generator | None = None,
         secure_mode: bool = False,
-        data_loader: PrivateLoader | None = None,
+        data_loader: DataLoader[Any] | None = None,
         automatic: bool = False,
         adaptive: AdaptiveBound | None = None,
+        check_loop: bool = True,
     ) -> None:
         check_loss_reduction(loss_reduction)
         if generator is not None and secure_mode:
@@ -67,12 +66,11 @@ class DPOptimizer(Optimizer):
             optimizer, noise_multiplier=noise_multiplier, clipping=Clipping(bound, automatic), expected_batch_size=1
         )
         self._gradient_noise()
-        self.keys = RunKeys(generator, self.params)
-        self.ledger = None if data_loader is None else data_loader.ledger
-        self._physical_batch = lambda: getattr(data_loader, "max_physical_batch_size", None)
-        self.accountant: Accountant | None = None
-        self.budget: Budget | None = None
-        self.custody: Custody | None = None
+        self.run = PrivateRun(RunKeys(generator, self.params), check_loop=check_loop)
+        if data_loader is not None:
+            self.run.take_in_loader(data_loader)
+        self._models: list[Any] = []
+        self._take_in_models()
         self.step_hook: Callable[[DPOptimizer], None] | None = None
         self._skips: deque[bool] = deque()
         self._drop_partial_sum()
@@ -103,9 +101,10 @@ class DPOptimizer(Optimizer):
         self._skips.append(do_skip)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for recorder in self._recorders():
-            recorder.tape.clear()
-        self.original_optimizer.zero_grad(set_to_none)
+        with plain_calls():
+            self._take_in_models()
+            self.run.discard_gradients()
+            self.original_optimizer.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         if "found_inf" in vars(self):
@@ -115,104 +114,71 @@ class DPOptimizer(Optimizer):
             )
         with torch.enable_grad():
             loss = closure() if closure else None
-        sources = self._recorders()
         try:
-            self._check(sources)
-            recorded = sorted((call for source in sources for call in source.tape.calls), key=lambda call: call.tag)
-            batches = self._batches(recorded)
-            if self._add(batches):
-                self._release(len(batches))
+            with plain_calls():
+                released = self._step()
         except BaseException:
             self._drop_partial_sum()
             raise
         finally:
-            for source in sources:
-                source.tape.clear()
+            self.run.discard_gradients()
+        if released and self.step_hook:
+            self.step_hook(self)
         return loss
 
-    def _recorders(self) -> list[Recorder]:
-        own = set(self.params)
-        return [recorder for recorder in recorders if not own.isdisjoint(recorder.params)]
-
-    def _check(self, sources: list[Recorder]) -> None:
-        if not set().union(*(source.params for source in sources)).issuperset(self.params):
-            raise PrivacyError(
-                "The optimizer trains a parameter that is in no private model, so its gradient cannot be clipped. "
-                "Make it part of the module that goes to make_private or GradSampleModule."
-            )
-        if any(source.loss_reduction != self.loss_reduction for source in sources):
-            raise PrivacyError("The model and the optimizer were given different values of loss_reduction.")
-
-    def _batches(self, recorded: list[Call]) -> list[list[Call]]:
-        """The forward passes, grouped by the batch that they were on."""
-        ledger = self.ledger
-        if not recorded and not (ledger is None or ledger.next_is_empty()):
-            raise PrivacyError("No gradient has been recorded for this step. Call backward() on a loss before step().")
-        if ledger is None:
-            if len({call.tag.backward_passes for call in recorded}) > 1:
-                raise PrivacyError(
-                    "There were several backward passes in one step, and nothing says whether they were on the same "
-                    "records. Add the losses up, or use signal_skip_step, or give DPOptimizer its data_loader."
-                )
-            return [recorded]
-        batches = [list(calls) for _, calls in itertools.groupby(recorded, lambda c: ledger.batches_before(c.tag.time))]
-        if len(batches) > 1 and ledger.sampling == "poisson":
-            raise _accumulation_error()
-        return batches or [[]]
-
-    def _add(self, batches: list[list[Call]]) -> bool:
-        """Clip the batches into the sum. Returns whether the logical batch is now whole."""
-        skip = self._skips.popleft() if self._skips else False
-        whole = True
-        if self.ledger and self._epoch != self.ledger.epoch:
+    def _step(self) -> bool:
+        """Clip this physical batch into the sum, and release the sum if the logical batch is now whole."""
+        params, run = self.params, self.run
+        self._check_models(params)
+        if run.ledger and self._epoch != run.ledger.epoch:
             self._drop_partial_sum()  # the loop was left half way through a batch, whose records may come again
-        for calls in batches:
-            sizes = sorted({call.size for call in calls}) or [0]
-            if len(sizes) > 1:
-                raise PrivacyError(
-                    f"The forward passes of one step had {sizes} rows, so their rows cannot be matched by record. "
-                    "Give every pass the whole batch, and call zero_grad() after an attack that uses backward()."
-                )
-            if self.ledger:
-                whole = self.ledger.redeem(sizes[0], calls[0].tag.time if calls else None, partial=skip)
-                if whole and skip and self.ledger.sampling == "poisson":
-                    raise _accumulation_error()
-            if calls:
-                sq_norms = self._mechanism.add(gradients_of(calls, sizes[0]))
-                if self.adaptive:
-                    self._votes += self.adaptive.votes(sq_norms, self.max_grad_norm).to(self._votes)
-        return whole and not skip
+        batches = run.take_gradients(params, self._add, more_to_come=bool(self._skips and self._skips.popleft()))
+        if batches:
+            self._release((self.expected_batch_size or 1) * batches)
+        return batches > 0
 
-    def _release(self, num_batches: int) -> None:
-        cost = self.ledger.cost(self.noise_multiplier) if self.ledger else None
-        mechanism, expected = self._mechanism, (self.expected_batch_size or 1) * num_batches
+    def _take_in_models(self) -> None:
+        for model in private_models_of(self.params):
+            self.run.take_in_model(model)
+            self._models += [] if model in self._models else [model]
+
+    def _check_models(self, params: list[Tensor]) -> None:
+        self._take_in_models()
+        if unguarded := {param for param in params if private_model_of(param) is None}:
+            # One that was frozen until now has had no forward pass to guard it.
+            live = (model for model in self._models if model.is_private)
+            if unguarded.difference(*(model.module.parameters() for model in live)):
+                raise PrivacyError(
+                    "The optimizer trains a parameter that is in no private model, so its gradient cannot be clipped. "
+                    "Make it part of the module that goes to make_private or GradSampleModule."
+                )
+        for model in filter(lambda model: model.is_private, self._models):
+            if model.loss_reduction != self.loss_reduction:
+                raise PrivacyError("The model and the optimizer were given different values of loss_reduction.")
+            if self.run.check:
+                refuse_private_state(model.module, self.run.watcher)
+
+    def _add(self, grads: ExampleGradients, is_record: Tensor | None) -> None:
+        sq_norms = self._mechanism.add(grads, None if is_record is None else is_record.to(self._votes.device))
+        if self.adaptive:
+            counted = sq_norms if is_record is None else sq_norms[is_record]
+            self._votes += self.adaptive.votes(counted, self.max_grad_norm).to(self._votes)
+
+    def _release(self, expected_batch_size: float) -> None:
+        mechanism = self._mechanism
         mechanism.noise_multiplier = self._gradient_noise()
-        mechanism.expected_batch_size = expected if self.loss_reduction == "mean" else 1
-        if self.ledger and cost and self.accountant is not None:
-            if self.custody:
-                self.custody.before_step()
-            if self.budget:
-                self.budget.check(self.accountant, *cost)
-            # Before the update, so that an interruption can only overstate ε.
-            self.accountant.step(noise_multiplier=cost[0], sample_rate=cost[1])
-            self.ledger.paid(self.noise_multiplier)
-        key = self.keys.noise_key(lambda: self._context(expected))
-        self.keys.move_to(self.keys.steps + 1)
+        mechanism.expected_batch_size = expected_batch_size if self.loss_reduction == "mean" else 1
+        self.run.pay(self.noise_multiplier)
+        rates = [group.get("lr") for group in self.param_groups] if self.run.keys.seeded else []
+        settings = self.noise_multiplier, mechanism.clipping, expected_batch_size, [float(rate or 0) for rate in rates]
+        key = self.run.noise_key(self._votes.device, *settings)
         mechanism.step(key)
         if self.adaptive:
             sum_over_ranks([self._votes])
             self.max_grad_norm = self.adaptive.next_bound(
-                self.max_grad_norm, self._votes, expected, subkey(key, "votes")
+                self.max_grad_norm, self._votes, expected_batch_size, subkey(key, "votes")
             )
         self._drop_partial_sum()
-        if self.step_hook:
-            self.step_hook(self)
-
-    def _context(self, expected_batch_size: float) -> str:
-        rates = [float(group.get("lr") or 0) for group in self.param_groups]
-        settings = self.noise_multiplier, self._mechanism.clipping, expected_batch_size, rates
-        precision = next((source.precision for source in self._recorders() if source.precision), None)
-        return step_context(self.params[0].device, precision, False, self._physical_batch(), *settings)
 
     def _gradient_noise(self) -> float:
         return self.adaptive.gradient_noise(self.noise_multiplier) if self.adaptive else self.noise_multiplier
@@ -220,7 +186,7 @@ class DPOptimizer(Optimizer):
     def _drop_partial_sum(self) -> None:
         self._mechanism.discard()
         self._votes = torch.zeros((), device=self.param_groups[0]["params"][0].device)
-        self._epoch = self.ledger.epoch if self.ledger else 0
+        self._epoch = self.run.ledger.epoch if self.run.ledger else 0
 
     def state_dict(self) -> dict[str, Any]:
         """The plain optimizer's, and under "privacy" what a resumed run needs. It holds no key and no seed."""
@@ -228,10 +194,10 @@ class DPOptimizer(Optimizer):
             "format_version": STATE_FORMAT,
             "noise_multiplier": float(self.noise_multiplier),
             "max_grad_norm": self._mechanism.clipping.max_grad_norm,
-            "steps": self.keys.steps,
-            "origin": self.keys.origin,
-            "history": self.keys.history,
-            "accountant": None if self.accountant is None else self.accountant.state_dict(),
+            "steps": self.run.keys.steps,
+            "origin": self.run.keys.origin,
+            "history": self.run.keys.history,
+            "accountant": None if self.run.accountant is None else self.run.accountant.state_dict(),
         }
         return self.original_optimizer.state_dict() | {"privacy": privacy}
 
@@ -243,10 +209,10 @@ class DPOptimizer(Optimizer):
             self.noise_multiplier = privacy["noise_multiplier"]
             self._set_bound(privacy["max_grad_norm"])
             # Going back to an earlier checkpoint must not bring its noise round again.
-            self.keys.move_to(max(self.keys.steps, privacy["steps"]))
-            self.keys.origin, self.keys.history = privacy["origin"], privacy.get("history", "")
-            if self.accountant is not None and privacy["accountant"]:
-                self.accountant.load_state_dict(privacy["accountant"])
+            self.run.keys.move_to(max(self.run.keys.steps, privacy["steps"]))
+            self.run.keys.origin, self.run.keys.history = privacy["origin"], privacy.get("history", "")
+            if self.run.accountant is not None and privacy["accountant"]:
+                self.run.accountant.load_state_dict(privacy["accountant"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.original_optimizer.add_param_group(param_group)
@@ -270,10 +236,3 @@ class DPOptimizer(Optimizer):
 def check_format(saved: dict[str, Any] | None) -> None:
     if saved and saved.get("format_version", STATE_FORMAT) > STATE_FORMAT:
         raise ValueError(f"The checkpoint has format_version {saved['format_version']}: upgrade dpadv to read it.")
-
-
-def _accumulation_error() -> PrivacyError:
-    return PrivacyError(
-        "Gradients of several Poisson batches are being added into one step, where a record could count twice. "
-        "Step after every batch; for a large batch, raise batch_size and use BatchMemoryManager."
-    )

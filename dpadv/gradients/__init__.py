@@ -3,7 +3,7 @@
 from dpadv.gradients.batch import ExampleGradients
 from dpadv.gradients.channels_last import channels_last_ops
 from dpadv.gradients.engine import example_gradients, map_examples
-from dpadv.gradients.guards import PrivacyError, SlowPathWarning, plain_calls
+from dpadv.gradients.guards import PrivacyError, SlowPathWarning
 
 __all__ = [
     "ExampleGradients",
@@ -12,5 +12,4 @@ __all__ = [
     "channels_last_ops",
     "example_gradients",
     "map_examples",
-    "plain_calls",
 ]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+
+from dpadv.gradients.memo import memo_of
 
 # On a CPU, pieces whose activations total about this much stay in the cache. Across the benchmark's models,
 # half of it measured up to 30% slower, and so did twice as much.
@@ -19,26 +20,25 @@ _GPU_OVERHEAD = 12  # a step's peak measured up to 4.4 times the activations tha
 _ATTACK_GROWTH = 4  # on a CPU; an attack keeps no per-example gradients
 _SLACK = 0.25  # of a piece, by which it may grow to save another
 
-# For each model, the bytes of activations for an input element, and of its weights.
-_sizes: weakref.WeakKeyDictionary[nn.Module, tuple[float, int]] = weakref.WeakKeyDictionary()
-
 
 def note_activations(model: nn.Module, x: Tensor, bytes_per_example: int) -> None:
     if bytes_per_example:
-        weight_bytes = _sizes[model][1] if model in _sizes else sum(param.nbytes for param in model.parameters())
-        _sizes[model] = bytes_per_example / max(1, x.shape[1:].numel()), weight_bytes
+        memo = memo_of(model)
+        memo.activation_bytes = bytes_per_example / max(1, x.shape[1:].numel())
+        memo.weight_bytes = memo.weight_bytes or sum(param.nbytes for param in model.parameters())
 
 
 def physical_batch_size(model: nn.Module, x: Tensor, attack: bool = False) -> int:
     """The rows of `x` to run at once, from the size of the activations that the engine last saw for this model."""
-    per_element, weight_bytes = _sizes.get(model, (_FIRST_GUESS * x.element_size(), 0))
+    memo = memo_of(model)
+    seen, per_element = memo.activation_bytes is not None, memo.activation_bytes or _FIRST_GUESS * x.element_size()
     per_example = max(1.0, per_element * x.shape[1:].numel())
     if x.is_cuda:
         rows = max(1, int(torch.cuda.get_device_properties(x.device).total_memory / (_GPU_OVERHEAD * per_example)))
-        return rows if model in _sizes else min(rows, _GPU_FIRST_ROWS)
+        return rows if seen else min(rows, _GPU_FIRST_ROWS)
     # Each piece reads all the weights, so a model with more of them than that is better off with larger pieces.
-    rows = max(_CPU_MIN_ROWS, int(max(_CPU_BYTES, weight_bytes) / per_example))
-    rows = (rows if model in _sizes else min(rows, _CPU_FIRST_ROWS)) * (_ATTACK_GROWTH if attack else 1)
+    rows = max(_CPU_MIN_ROWS, int(max(_CPU_BYTES, memo.weight_bytes) / per_example))
+    rows = (rows if seen else min(rows, _CPU_FIRST_ROWS)) * (_ATTACK_GROWTH if attack else 1)
     return min(rows, _CPU_IMAGES_PER_THREAD * torch.get_num_threads()) if x.dim() >= 4 else rows
 
 

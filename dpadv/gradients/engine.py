@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,18 +16,18 @@ from dpadv.gradients import recurrent, rewrites, taps  # noqa: F401  (they regis
 from dpadv.gradients.batch import ExampleGradients
 from dpadv.gradients.batching import note_activations
 from dpadv.gradients.forms import widened
-from dpadv.gradients.guards import PrivacyError, SlowPathWarning, no_stored_examples, plain_calls
+from dpadv.gradients.guards import SlowPathWarning, no_stored_examples
+from dpadv.gradients.memo import memo_of
 from dpadv.gradients.mode import Diverged, ExampleMode
 from dpadv.gradients.one_by_one import one_by_one
 from dpadv.gradients.outputs import Outputs, join_outputs, split_output
 from dpadv.gradients.tape import Call, Pass, Tape, gradients_of, leaves_behind
+from dpadv.scope import plain_calls
 
+_MakeMode = Callable[[nn.Module, Pass | None, int], ExampleMode]
 CHANNELS_LAST, AS_WRITTEN, ONE_BY_ONE = range(3)
 # More branches than this in one batch cost more than running the examples singly.
 _MAX_GROUPS = 4
-
-# For each model, and each mode of it, the first route that has not failed.
-_routes: weakref.WeakKeyDictionary[nn.Module, dict[tuple[bool, bool], int]] = weakref.WeakKeyDictionary()
 
 
 def example_gradients(model: nn.Module, example_loss: Callable[..., Tensor], *batch: Tensor) -> ExampleGradients:
@@ -52,27 +53,37 @@ def example_gradients(model: nn.Module, example_loss: Callable[..., Tensor], *ba
         tape.clear()
 
 
-def map_examples(model: nn.Module, function: Callable[..., Any], columns: Sequence[Any], call: Call | None) -> Outputs:
+def map_examples(
+    model: nn.Module,
+    function: Callable[..., Any],
+    columns: Sequence[Any],
+    call: Call | None,
+    keep_class_weights: bool = False,
+) -> Outputs:
     """Stack `function(*(column[b] for column in columns))` over the examples b, which cannot see each other.
 
     The first column is a tensor with at least one row; the others may be lists. A backward pass
-    through the result records the per-example gradients in `call`, if one is given.
+    through the result records the per-example gradients in `call`, if one is given. `keep_class_weights`
+    is for code that was written for a whole batch: for one example, torch's weighted mean would cancel its weight.
     """
-    routes, key = _routes.setdefault(model, {}), (model.training, call is not None)
+    routes, key = memo_of(model).routes, (model.training, call is not None)
     route, cause = routes.get(key, CHANNELS_LAST), ""
     with plain_calls():
         while route != ONE_BY_ONE:
+            make_mode = partial(
+                ExampleMode, channels_last=route == CHANNELS_LAST, keep_class_weights=keep_class_weights
+            )
             try:
                 with no_stored_examples(model):
-                    outputs = _grouped(model, function, columns, call, route == CHANNELS_LAST)
+                    outputs = _grouped(model, function, columns, call, make_mode)
                 routes[key] = route
                 return outputs
-            except Exception as error:
-                if isinstance(error, PrivacyError) or is_out_of_memory(error) or is_capturing():
+            except RuntimeError as error:
+                if not _is_limit_of_route(error):
                     raise
                 route, cause = route + 1, str(error).partition("\n")[0][:200]
         # If this fails too, the fault is the caller's, and the next call tries the fast route again.
-        outputs = one_by_one(model, function, columns, call)
+        outputs = one_by_one(model, function, columns, call, keep_class_weights)
     routes[key] = ONE_BY_ONE
     if cause:
         message = f"{type(model).__name__} runs one example at a time, which is exact but slow. The cause: {cause}"
@@ -80,8 +91,22 @@ def map_examples(model: nn.Module, function: Callable[..., Any], columns: Sequen
     return outputs
 
 
+def _is_limit_of_route(error: RuntimeError) -> bool:
+    """Whether torch, or a rule of ours, is saying that it cannot run an op under vmap or in this layout."""
+    if is_out_of_memory(error) or is_capturing():
+        return False
+    if isinstance(error, NotImplementedError):
+        return True
+    # Anything that other code raises by itself would be raised on every route, or is a bug to be seen.
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    raised_in_python = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return not raised_in_python or last.tb_frame.f_globals.get("__name__", "").partition(".")[0] == "torch"
+
+
 def _grouped(
-    model: nn.Module, function: Callable[..., Any], columns: Sequence[Any], call: Call | None, channels_last: bool
+    model: nn.Module, function: Callable[..., Any], columns: Sequence[Any], call: Call | None, make_mode: _MakeMode
 ) -> Outputs:
     """One vmap for the batch, or one for each group of examples that take the same branches."""
     pending: list[Tensor | None] = [None]
@@ -89,7 +114,7 @@ def _grouped(
     while pending:
         rows = pending.pop()
         try:
-            done.append((rows, _vmapped(model, function, columns, rows, call, channels_last)))
+            done.append((rows, _vmapped(model, function, columns, rows, call, make_mode)))
         except Diverged as branch:
             everyone = torch.arange(len(branch.choices)) if rows is None else rows
             pending += [everyone[branch.choices == choice] for choice in branch.choices.unique()]
@@ -108,14 +133,14 @@ def _vmapped(
     columns: Sequence[Any],
     rows: Tensor | None,
     call: Call | None,
-    channels_last: bool,
+    make_mode: _MakeMode,
 ) -> Outputs:
     tensors = [column if rows is None else column[rows] for column in columns if isinstance(column, Tensor)]
     part = Pass(call, rows) if call else None
     results: list[Outputs] = []
 
     def one(*example: Tensor) -> tuple[()]:
-        mode, given = ExampleMode(model, part, len(tensors[0]), channels_last), iter(example)
+        mode, given = make_mode(model, part, len(tensors[0])), iter(example)
         try:
             with mode:
                 output = function(*(next(given) if isinstance(column, Tensor) else _Unsplit() for column in columns))

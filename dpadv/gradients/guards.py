@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -20,48 +19,6 @@ class PrivacyError(ValueError):
 
 class SlowPathWarning(UserWarning):
     """The model runs one example at a time."""
-
-
-class _Calls(threading.local):
-    def __init__(self) -> None:  # not class attributes, which torch.compile would take for constants
-        self.plain = self.keep_class_weights = False
-
-
-calls = _Calls()
-
-
-@contextmanager
-def _switched_on(flag: str) -> Iterator[None]:
-    before = getattr(calls, flag)
-    setattr(calls, flag, True)
-    try:
-        yield
-    finally:
-        setattr(calls, flag, before)
-
-
-def plain_calls() -> AbstractContextManager[None]:
-    """Within this block a private model acts as the plain one, because the caller keeps its rows apart."""
-    return _switched_on("plain")
-
-
-def keeping_class_weights() -> AbstractContextManager[None]:
-    """For code that was written for a whole batch: for one example, torch's weighted mean would cancel its weight."""
-    return _switched_on("keep_class_weights")
-
-
-def cancels_class_weights(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return (
-        (func is F.cross_entropy or func is F.nll_loss)
-        and calls.keep_class_weights
-        and kwargs["weight"] is not None
-        and kwargs["reduction"] == "mean"
-        and not args[1].is_floating_point()
-    )
-
-
-def mean_over_targets(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    return func(*args, **kwargs | {"reduction": "sum"}) / (args[1] != kwargs["ignore_index"]).sum().clamp(min=1)
 
 
 def refuse_statistics(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dpadv.gradients.class_losses import as_one_example, cancels_class_weights, mean_over_examples
 from dpadv.gradients.forms import Dense, Form
-from dpadv.gradients.guards import Snapshot, cancels_class_weights, mean_over_targets, refuse_statistics
+from dpadv.gradients.guards import Snapshot, refuse_statistics
 from dpadv.gradients.tape import Pass, Recorder
 from dpadv.internals import is_batched, outside_vmap, pytree, rebatch, saved_tensor_hooks, unbatch, version, vmap_level
 
@@ -44,8 +45,11 @@ class Diverged(BaseException):
 class ExampleMode(TorchFunctionMode):
     """Make it inside the vmap. With `part` None it only speeds the forward pass up, and records nothing."""
 
-    def __init__(self, model: nn.Module, part: Pass | None, size: int, channels_last: bool) -> None:
+    def __init__(
+        self, model: nn.Module, part: Pass | None, size: int, channels_last: bool, keep_class_weights: bool = False
+    ) -> None:
         super().__init__()
+        self._keep_class_weights = keep_class_weights
         self.model, self.part, self.size, self.channels_last = model, part, size, channels_last
         # The model as it was when a value from the data first reached Python, where vmap cannot follow it.
         self.snapshot: Snapshot | None = None
@@ -64,9 +68,9 @@ class ExampleMode(TorchFunctionMode):
             raise NotImplementedError("it uses torch.utils.checkpoint or other saved-tensor hooks")
         if self.stale:
             self.refuse_stale((*args, *kwargs.values()))
-        if cancels_class_weights(func, args, kwargs):
+        if self._keep_class_weights and cancels_class_weights(func, args, kwargs):
             with self:
-                return mean_over_targets(func, args, kwargs)
+                return mean_over_examples(func, args[0], args[1], as_one_example, **kwargs)
         handler = RULES.get(func)
         if handler is not None and vmap_level() == self.level:
             refuse_statistics(func, args, kwargs)

@@ -10,21 +10,29 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpadv.gradients.channels_last import safe_pooling
+from dpadv.gradients.class_losses import as_one_example, cancels_class_weights, mean_over_examples
 from dpadv.gradients.forms import Dense
-from dpadv.gradients.guards import Snapshot, cancels_class_weights, mean_over_targets, plain_calls, refuse_statistics
+from dpadv.gradients.guards import Snapshot, refuse_statistics
 from dpadv.gradients.outputs import Outputs, join_outputs, split_output
 from dpadv.gradients.tape import Call, Pass
+from dpadv.scope import plain_calls
 
 
 class _NoStatistics(TorchFunctionMode):
+    def __init__(self, keep_class_weights: bool) -> None:
+        super().__init__()
+        self._keep_class_weights = keep_class_weights
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         refuse_statistics(func, args, kwargs or {})
-        if cancels_class_weights(func, args, kwargs or {}):
-            return mean_over_targets(func, args, kwargs)
+        if self._keep_class_weights and cancels_class_weights(func, args, kwargs or {}):
+            return mean_over_examples(func, args[0], args[1], as_one_example, **kwargs)
         return func(*args, **(kwargs or {}))
 
 
-def one_by_one(model: nn.Module, function: Callable[..., Any], columns: Sequence[Any], call: Call | None) -> Outputs:
+def one_by_one(
+    model: nn.Module, function: Callable[..., Any], columns: Sequence[Any], call: Call | None, keep_class_weights: bool
+) -> Outputs:
     moving = [i for i, column in enumerate(columns) if call and isinstance(column, Tensor) and column.requires_grad]
     examples, results = [], []
     snapshot = Snapshot(model)
@@ -34,7 +42,7 @@ def one_by_one(model: nn.Module, function: Callable[..., Any], columns: Sequence
             leaves = [example[i].detach().requires_grad_() for i in moving]
             for i, leaf in zip(moving, leaves, strict=True):
                 example[i] = leaf.clone()  # the model may write to its input
-            with _NoStatistics(), safe_pooling(columns[0].device):
+            with _NoStatistics(keep_class_weights), safe_pooling(columns[0].device):
                 results.append(split_output(function(*example)))
             examples.append((leaves, results[-1][0]))
             snapshot.forget_attributes()

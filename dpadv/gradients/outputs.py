@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,26 @@ from dpadv.internals import pytree
 
 Rebuild = Callable[[Sequence[Tensor]], Any]
 Outputs = tuple[list[Tensor], Rebuild]
+
+
+class Placement(NamedTuple):
+    """Where a whole batch's output holds the examples."""
+
+    how: str  # "cat" or "stack" along `dim`; or "mean" or "sum" if the batch shares it
+    dim: int = 0
+
+    def join(self, rows: Tensor) -> Tensor:
+        """The batch's output from the examples' own, [B, ...]."""
+        if self.how in ("cat", "stack"):
+            if len(rows) == 1:  # the model's own output, which squeeze() may have left with no such dimension
+                return rows[0]
+            moved = rows.movedim(0, self.dim)
+            return moved.flatten(self.dim, self.dim + 1) if self.how == "cat" else moved
+        if not rows.is_floating_point():
+            return rows[0] if self.how == "mean" and len(rows) and (rows == rows[0]).all() else rows.sum(0)
+        # An example whose labels are all ignored has a loss of 0/0, and no gradient.
+        total = rows.nansum(0)
+        return total / max(1, len(rows)) if self.how == "mean" else total
 
 
 def split_output(output: Any) -> Outputs:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from dpadv.gradients.batch import ExampleGradients
 from dpadv.gradients.forms import Blocks, Dense, Form, Outer, Standardised, combine, settled, spread
-from dpadv.gradients.guards import PrivacyError, plain_calls
+from dpadv.gradients.guards import PrivacyError
 from dpadv.gradients.standardisation import Formula, Tracer
 from dpadv.internals import version, view_base, will_execute
+from dpadv.scope import plain_calls
 from dpadv_kernels import Jacobian
 
 # From the output gradient and the saved tensors to (weight, its per-example gradient).
@@ -44,6 +45,7 @@ class Call:
         self.tape, self.params, self.size, self.tag = tape, params, size, tag
         self.passes: list[Pass] = []
         self.one_by_one = False
+        self.recorded = 0  # how many gradients it has kept since it was last cleared
         # The anchor stands in for the parameters: a backward pass that would have filled their
         # .grad reaches it, and one that wants only the input's gradient does not.
         self.root = torch.zeros((), requires_grad=True)
@@ -62,7 +64,7 @@ class Call:
     def forget(self) -> None:
         for part in self.passes:
             part.uses, part.held = [], []
-        self.passes = []
+        self.passes, self.recorded = [], 0
 
 
 class Pass:
@@ -89,6 +91,7 @@ class Pass:
         # Now, while the pair is still in the cache, and so that it can be freed.
         form = settled(form, gram_allowed=self.tracer.standardised(weight) is None)
         self.uses.append((weight, form))
+        self.call.recorded += 1
         self.held += [(value, version(value)) for value in vars(form).values() if isinstance(value, Tensor)]
 
     def by_parameter(self, jacobians: dict[tuple[int, Formula], Jacobian]) -> Iterator[tuple[Tensor, Form]]:

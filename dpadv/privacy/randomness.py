@@ -8,6 +8,7 @@ import os
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -88,6 +89,18 @@ def secret_rng(key: bytes, *devices: torch.device | str) -> Iterator[None]:
         finally:
             np.random.set_state(numpy_state)
             random.setstate(python_state)
+
+
+def generator_states(*devices: torch.device | str) -> tuple[object, ...]:
+    """A value that changes whenever one of the global generators is drawn from."""
+    states = [torch.get_device_module(device).get_rng_state(device) for device in _accelerators(devices)]
+    _, words, position, *_ = cast(tuple[Any, ...], np.random.get_state())
+    return (
+        random.getstate(),
+        position,
+        words[0],
+        *(state.numpy().tobytes() for state in (torch.get_rng_state(), *states)),
+    )
 
 
 def devices_of(model: nn.Module, *tensors: Tensor) -> list[torch.device]:

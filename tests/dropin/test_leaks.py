@@ -41,12 +41,11 @@ def mixing_between_parts(model, x, y):
         (lambda m, x, y: classify(m, x, y) + classify(m, x[1:], y[1:]), "whole batch"),
         (lambda m, x, y: F.cross_entropy(m(x), y, weight=WEIGHTS), "class weights.*criterion"),
         (lambda m, x, y: 2 * nn.NLLLoss(WEIGHTS)(m(x).log_softmax(1), y) + 1, "class weights"),
-        (lambda m, x, y: F.cross_entropy(m(x), y, ignore_index=0), "not ignored.*criterion"),
-        (lambda m, x, y: F.cross_entropy(m(x)[y > 0], y[y > 0]), "picked from"),
+        (lambda m, x, y: F.cross_entropy(m(x)[y > 0], y[y > 0]), "several records"),
         (lambda m, x, y: F.cross_entropy(m(x), y, reduction="sum"), "loss_reduction='sum'"),
         (penalised, "weight_decay"),
         (with_gradient_penalty, "create_graph"),
-        (mixing_between_parts, "one module's forward"),
+        (mixing_between_parts, "hidden.mean"),
     ],
 )
 def test_refused_before_the_weights_change(loss, message):
@@ -167,6 +166,34 @@ def test_seeded_runs_that_differ_share_no_noise():
     assert not torch.allclose(first, second)
     with pytest.raises(ValueError, match="secure_mode"):
         private(engine=PrivacyEngine(secure_mode=True), noise_generator=torch.Generator())
+
+
+def test_seeded_runs_whose_physical_batches_get_other_masks_share_no_noise():
+    def noise(limit):
+        torch.manual_seed(0)
+        plain, generator = nn.Sequential(nn.Linear(6, 3), nn.Dropout()), torch.Generator().manual_seed(5)
+        model, optimizer, loader = private(plain, batch_size=48, noise_multiplier=1.0, noise_generator=generator)
+        with BatchMemoryManager(data_loader=loader, max_physical_batch_size=limit, optimizer=optimizer) as batches:
+            train(model, optimizer, batches, loss=lambda m, x, y: 0 * classify(m, x, y))
+        return plain[0].weight.grad
+
+    assert torch.equal(noise(5), noise(5)) and not torch.allclose(noise(5), noise(9))
+
+
+def test_a_checkpoint_in_the_first_format_loads(tmp_path):
+    saved, engine = mlp(), PrivacyEngine()
+    spent = {"history": [(2.0, 0.25, 4)], "mechanism": "pld", "run": "0" * 32}
+    privacy = {"format_version": 1, "noise_multiplier": 2.0, "max_grad_norm": 0.5, "steps": 4, "origin": None}
+    optimizer_state = torch.optim.SGD(saved.parameters(), lr=0.3).state_dict() | {
+        "privacy": privacy | {"accountant": spent}
+    }
+    parts = {"module_state_dict": saved.state_dict(), "optimizer_state_dict": optimizer_state}
+    torch.save(parts | {"format_version": 1, "privacy_accountant_state_dict": spent}, tmp_path / "run.pt")
+    model, optimizer, loader = private(engine=engine)
+    engine.load_checkpoint(path=tmp_path / "run.pt", module=model, optimizer=optimizer)
+    assert torch.equal(oracle.flat(model.parameters()), oracle.flat(saved.parameters()))
+    train(model, optimizer, loader)
+    assert engine.accountant.history == [(2.0, 0.25, 8)] and optimizer.max_grad_norm == 0.5
 
 
 def test_a_seeded_resume_goes_on_with_new_noise_and_the_scheduled_values(tmp_path):

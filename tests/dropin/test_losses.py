@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from dpadv import BatchMemoryManager, GradSampleModule, PrivacyError
 from tests import oracle, zoo
@@ -32,8 +33,8 @@ def with_shared(*shape):
     ],
 )
 def test_an_output_that_the_batch_shares_cannot_meet_the_data(shape, loss):
-    with pytest.raises(PrivacyError, match="whole batch shares"):
-        train(*private(with_shared(*shape)), loss=lambda m, x, y: loss(*m(x), y))
+    with pytest.raises(PrivacyError, match="several records"):
+        train(*private(with_shared(*shape), batch_size=48), loss=lambda m, x, y: loss(*m(x), y))
 
 
 def test_an_output_that_the_batch_shares_can_be_added_to_the_loss():
@@ -52,8 +53,9 @@ def test_sums_means_and_parameters_keep_their_values(reduction):
     plain = zoo.Net(lambda m, x: (m.a(x).exp().sum(), m.a(x).exp().mean(), m.a.bias * 2), a=nn.Linear(4, 2))
     model, x = GradSampleModule(copy.deepcopy(plain), loss_reduction=reduction), torch.randn(7, 4)
     torch.testing.assert_close(model(x), plain(x))
+    made = private(plain, TensorDataset(x), 7, loss_reduction=reduction)
     with pytest.raises(PrivacyError, match="loss_reduction"):
-        model(x)[reduction == "sum"].backward()
+        train(*made, loss=lambda m, x: m(x)[reduction == "sum"])
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -110,11 +112,17 @@ def test_a_criterion_finds_each_examples_tokens_whatever_the_sizes(arrange, batc
     oracle.assert_same(clipped_sum(model, functools.partial(loss, criterion), ids, labels, **options), expected, 1e-4)
 
 
-def test_a_criterion_refuses_rows_that_it_cannot_tell_apart():
-    criterion = nn.CrossEntropyLoss()
-    with pytest.raises(PrivacyError, match="whose"):
-        made = private(criterion=criterion, batch_size=48)
-        train(*made, loss=lambda m, x, y: criterion(torch.cat([m(x), m(-x)]), y.repeat(2)))
+def test_a_criterion_is_checked_where_it_cannot_tell_whose_rows_it_has():
+    criterion = Tokens()
+
+    def two_views(m, x, y):
+        return criterion(torch.cat([m(x), m(-x)]), y.repeat(2))
+
+    model, batch = mlp(), records(10).tensors
+    bound, expected = oracle.clip_half(oracle.example_grads(model, two_views, *batch))
+    oracle.assert_same(clipped_sum(model, two_views, *batch, criterion=criterion, max_grad_norm=bound), expected, 1e-4)
+    with pytest.raises(PrivacyError, match="several records"):
+        train(*private(criterion=criterion, batch_size=48), loss=lambda m, x, y: criterion(m(x)[y > 0], y[y > 0]))
 
 
 @pytest.mark.parametrize("slow", [False, True])

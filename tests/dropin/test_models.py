@@ -126,7 +126,7 @@ def test_input_gradients_are_the_plain_models_and_record_nothing(name, training)
     model = GradSampleModule(copy.deepcopy(plain)).train(training)
     ours, theirs = (torch.autograd.grad(zoo.loss(m(x.requires_grad_()), y), x)[0] for m in (model, plain))
     torch.testing.assert_close(ours, theirs)
-    assert not model.recorder.tape.calls
+    assert not model.private_model.run.tape.calls
 
 
 def test_attacks_inside_the_loop_leave_only_the_training_gradient():
@@ -195,7 +195,7 @@ def test_state_dicts_copies_and_pickles():
     file.seek(0)
     twin = copy.deepcopy(model)
     twin(x).mean().backward()
-    assert twin.per_example_grads()["2.bias"].shape == (2, 3) and not model.recorder.tape.calls
+    assert twin.per_example_grads()["2.bias"].shape == (2, 3) and not model.private_model.run.tape.calls
     for ordinary in (copy.deepcopy(plain), torch.load(file, weights_only=False), model.to_standard_module()):
         ordinary(x).sum().backward()
         assert ordinary[2].bias.grad.eq(2).all()
@@ -207,7 +207,7 @@ def test_the_loss_prints_and_saves_like_any_tensor():
     torch.save(loss, file := io.BytesIO())
     file.seek(0)
     assert torch.load(file) == loss
-    assert type(loss.detach()) is torch.Tensor
+    assert copy.deepcopy(loss.detach()) == loss
 
 
 def test_fix_replaces_a_layer_that_is_registered_twice_by_one():
@@ -223,3 +223,30 @@ def test_fix_replaces_batch_norm_and_leaves_attention_alone():
     assert ModuleValidator.is_valid(fixed) and not ModuleValidator.is_valid(model)
     assert fixed[0].num_groups == 16 and not list(fixed.buffers())
     assert torch.equal(fixed[2](x), model[2](x))
+
+
+@pytest.mark.parametrize("error", [KeyError, RuntimeError, AttributeError])
+@FAST
+def test_a_models_own_error_is_seen_and_does_not_choose_a_slower_route(error):
+    faults = [error("once")]
+
+    def forward(m, x):
+        if faults:
+            raise faults.pop()
+        return m.a(x)
+
+    made = private(zoo.Net(forward, a=nn.Linear(6, 3)), batch_size=48)
+    with pytest.raises(error, match="once"):
+        train(*made)
+    train(*made)
+
+
+def test_a_bug_met_while_finding_the_layout_is_seen():
+    model = GradSampleModule(zoo.Net(lambda m, x, mask: m.a(x) * {1: mask}[len(x)], a=nn.Linear(4, 2)))
+    with pytest.raises(KeyError):
+        model(torch.ones(3, 4), torch.ones(3, 1))
+
+
+def test_an_inputs_gradient_has_the_inputs_layout():
+    model, x = GradSampleModule(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten())), torch.rand(5, 3, 6, 6)
+    assert torch.autograd.grad(model(x.requires_grad_()).sum(), x)[0].is_contiguous()

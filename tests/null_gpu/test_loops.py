@@ -90,3 +90,33 @@ def test_clipping_reads_nothing_back(bound):
         with null_gpu.counts() as seen:
             dpadv.clipped_grad_sum(model, loss, x, y, max_grad_norm=bound)
     assert seen.launches and not seen.syncs
+
+
+def stacked(rows):
+    return torch.stack([x for x, _ in rows]), torch.stack([y for _, y in rows])
+
+
+@pytest.mark.parametrize("collate", [None, stacked])
+def test_a_checked_step_of_the_drop_in_reads_nothing_back(collate):
+    model, dataset = MovesItsInputs(), TensorDataset(torch.rand(400, 3, 6, 6), torch.arange(400) % 3)
+    model, optimizer, loader = dpadv.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.AdamW(model.parameters()),
+        data_loader=DataLoader(dataset, batch_size=50, collate_fn=collate),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )
+    syncs = []
+    for x, y in loader:
+        x, y = x.cuda(), y.cuda()
+        with null_gpu.counts() as seen:
+            logits = model((x - x.mean((1, 2, 3), keepdim=True)) / 2)
+            (F.cross_entropy(logits, y) + logits.square().sum() / len(x)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        syncs.append(seen.syncs)
+    assert seen.launches and not any(syncs[2:])
+    with pytest.raises(dpadv.PrivacyError, match="several records"):
+        for x, y in loader:
+            F.cross_entropy(model(x.cuda() / x.cuda().max()), y.cuda()).backward()
+            optimizer.step()

@@ -1,0 +1,159 @@
+"""The ops that one step's gradient depends on, in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpadv.loop_check import op_kinds
+from dpadv.loop_check.axes import Axis
+from dpadv.loop_check.each_alone import EachAlone
+from dpadv.loop_check.graph import Number, Op, Outside, Rows, Value
+from dpadv.loop_check.trees import leaves_of
+
+ENOUGH_ROWS = 8  # a smaller batch may hide a dependence, so it vouches only for batches of its own size
+
+Choice = Hashable  # one thing that has to be guessed
+Guess = dict[Choice, int]  # the option taken for each; the first if it is not listed
+
+
+class Program:
+    """`goals` are calls of a private model on `size` rows. Their inputs, and the gradient at their outputs, must
+    depend on each record alone. If the loop has cut `size` rows out of `whole`, the program starts from those cuts."""
+
+    def __init__(self, goals: list[Op], size: int, whole: int) -> None:
+        self.goals, self.size = goals, size
+        self.backwards = {op for goal in goals for op, _ in goal.func.backwards}
+        self.cuts: list[Op] = []
+        pending = [*goals, *self.backwards]
+        found, end = set(), max(op.order for op in pending)
+        while pending:
+            if (op := pending.pop()) in found or op.func is None or op.order > end:
+                continue
+            found.add(op)
+            if size < whole and _cuts(op, size, whole):
+                self.cuts.append(op)
+                continue
+            for value in op.operands:
+                pending += filter(None, (value.op, *value.memory.writers))
+        # A tensor from outside gets its op while the op that uses it is being made, so it comes first.
+        self.ops = sorted(found, key=lambda op: op.order)
+
+    def before_cuts(self) -> Program:
+        """The program for the whole batch, whose goal is the tensors that are cut."""
+        cut = [op.operands[0] for op in self.cuts]
+        whole = cut[0].shape[0]
+        goal = EachAlone([Axis(0)] * len(cut), whole, [], lambda *_: [])
+        return Program([Op(goal, "each_alone", (None, *cut), {}, cut, self.cuts[0].site)], whole, whole)
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """The same for two steps if what holds for one holds for the other, whatever their batches' sizes."""
+        places = {op: place for place, op in enumerate(self.ops)}
+
+        def key(leaf: Any, exact: bool) -> Hashable:
+            if type(leaf) is Value:
+                return places.get(leaf.op), leaf.index  # type: ignore[arg-type]
+            if type(leaf) is Number:
+                return tuple(reading and (key(reading[0], exact), *reading[1:]) for reading in leaf.readings)
+            if type(leaf) is float or (type(leaf) is int and not exact):
+                return _magnitude(leaf)
+            simple = leaf is None or isinstance(leaf, int | str | torch.dtype | Axis)
+            return leaf if simple else getattr(leaf, "__code__", type(leaf).__name__)
+
+        def of_op(op: Op) -> Hashable:
+            exact = op.name not in op_kinds.ARITHMETIC
+            leaves = () if op in self.cuts else tuple(key(leaf, exact) for leaf in leaves_of((op.args, op.kwargs)))
+            return self._func_key(op), op.site, op.grad_enabled, op in self.backwards, leaves, *op.kwargs
+
+        return min(self.size, ENOUGH_ROWS), *map(of_op, self.ops)
+
+    def _func_key(self, op: Op) -> Hashable:
+        func = op.func
+        if type(func) is Rows:
+            return func.place, func.dim, getattr(func.sample, "dtype", None), _ones(func.shape)
+        if type(func) is Outside:
+            tensor = func.tensor
+            # A weight of zero hides whatever it multiplies. On a GPU reading it would wait, so it is made up instead.
+            level = _magnitude(float(tensor.detach())) if tensor.numel() == 1 and tensor.is_cpu else None
+            return tensor.dtype, _ones(tensor.shape), self.axes_for(func), func.sized, level
+        if type(func) is EachAlone:
+            outputs = tuple((out.placement, _ones(out.shape), out.dtype, out.requires_grad) for out in func.outputs)
+            return tuple(func.axes), outputs, func.takes_mean, op in self.goals, len(func.backwards)
+        return func
+
+    def axes_for(self, outside: Outside) -> tuple[Axis | None, ...]:
+        """The ways in which a tensor from outside could hold one row for each record."""
+        shape = () if isinstance(outside.tensor, nn.Parameter) else outside.tensor.shape
+        axes = [Axis(dim) for dim, extent in enumerate(shape) if extent == self.size]
+        flattened = shape and shape[0] > self.size and shape[0] % self.size == 0
+        return None, *axes, *([Axis(0, -1), Axis(0)] if flattened else [])
+
+    @cached_property
+    def choices(self) -> dict[Choice, tuple[int, int]]:
+        """For each, the order of the op that first needs it, and how many options it has."""
+        found: dict[Choice, tuple[int, int]] = {}
+        for op in self.ops:
+            if type(op.func) is Outside:
+                found.setdefault(op.func.key, (op.order, len(self.axes_for(op.func))))
+            for choice, number in numbers_in(op):
+                found.setdefault(choice, (op.order, len(number.readings)))
+        return {choice: options for choice, options in found.items() if options[1] > 1}
+
+    @cached_property
+    def reorders_rows(self) -> bool:
+        """Whether rows may be selected or sorted, so that a position no longer says which record is there."""
+
+        def masks(op: Op) -> bool:
+            return op.name in op_kinds.INDEXING and any(dtype_of(value) is torch.bool for value in op.operands[1:])
+
+        return any(op.name in op_kinds.REORDERING or masks(op) for op in self.ops)
+
+    def numbers_given_to(self, names: frozenset[str]) -> list[Any]:
+        leaves = (leaf for op in self.ops if op.name in names for leaf in leaves_of((op.args, op.kwargs)))
+        numbers = (leaf.value if type(leaf) is Number else leaf for leaf in leaves)
+        return list(
+            dict.fromkeys(number for number in numbers if type(number) in (int, float) and math.isfinite(number))
+        )
+
+    @cached_property
+    def used(self) -> set[tuple[Op | None, int]]:
+        return {(value.op, value.index) for op in self.ops for value in op.operands}
+
+
+def numbers_in(op: Op) -> Iterator[tuple[Choice, Number]]:
+    """One choice serves every pass of a loop through the same line."""
+    for place, leaf in enumerate(leaves_of((op.args, op.kwargs))):
+        if type(leaf) is Number:
+            yield (op.site, op.name, place, len(leaf.readings)), leaf
+
+
+def dtype_of(value: Value) -> torch.dtype | None:
+    func = value.op and value.op.func
+    held = func.tensor if type(func) is Outside else func.sample if type(func) is Rows else None
+    if isinstance(held, Tensor):
+        return held.dtype
+    return value.op.results[value.index][1] if value.op and value.index < len(value.op.results) else None
+
+
+def _cuts(op: Op, size: int, whole: int) -> bool:
+    if op.name not in op_kinds.SLICING or op.operands[0].shape[:1] != (whole,):
+        return False
+    by_position = not any(value.shape for value in op.operands[1:])
+    return by_position and any(shape[:1] == (size,) for shape, _ in op.results)
+
+
+def _ones(shape: Any) -> tuple[bool, ...]:
+    return tuple(extent == 1 for extent in shape)
+
+
+def _magnitude(number: float) -> Hashable:
+    """A scheduled weight is checked again when it leaves 0 or 1, or grows fourfold."""
+    if number in (0, 1) or not math.isfinite(number):
+        return str(float(number))
+    return "+" if number > 0 else "-", math.frexp(number)[1] // 2
