@@ -80,19 +80,14 @@ def _sum_torch(grads: Sequence[Tensor], factors: Tensor, out: Sequence[Tensor]) 
     kept = factors != 0
     any_kept, a_kept_one = kept.max(1, keepdim=True)
     sources = torch.where(kept, torch.arange(factors.shape[1], device=factors.device), a_kept_one)
+    starts = torch.arange(0, factors.shape[1], cdiv(factors.shape[1], torch.get_num_threads()))  # a bag for each thread
     with full_precision(factors.device):
-        for i, (grad, total) in enumerate(zip(grads, out, strict=True)):
+        for grad, total, weights, source, keep in zip(grads, out, factors.contiguous(), sources, any_kept, strict=True):
             target = total if grad.is_contiguous() else total.permute([dim - 1 for dim in memory_order(grad, 1)[1:]])
-            rows, weights = flat_rows(grad).to(total.dtype), factors[i].to(total.dtype)
-            if rows.device.type == "cpu" and rows.numel():
-                target += _weighted_rows(rows, sources[i], weights).where(any_kept[i], 0).view(target.shape)
+            rows, weights = flat_rows(grad).to(total.dtype), weights.to(total.dtype)
+            if rows.is_cpu and rows.numel():
+                # Σ_b weights[b] × rows[source[b]], as fast as `weights @ rows` and with no copy.
+                bags = F.embedding_bag(source, rows, starts, mode="sum", per_sample_weights=weights)
+                target += (bags.sum(0) if len(bags) > 1 else bags).where(keep, 0).view(target.shape)
             else:
                 target += (weights @ drop_rows(rows, weights)).view(target.shape)
-
-
-def _weighted_rows(rows: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
-    """Return Σ_b weights[b] × rows[sources[b]]. On a CPU this is as fast as `weights @ rows`, and copies nothing."""
-    # Each thread takes whole bags.
-    starts = torch.arange(0, len(rows), cdiv(len(rows), torch.get_num_threads()))
-    bags = F.embedding_bag(sources, rows, starts, mode="sum", per_sample_weights=weights.contiguous())
-    return bags.sum(0) if len(bags) > 1 else bags
