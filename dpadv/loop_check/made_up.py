@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 _FAR = 1000.0
+_DIRECTIONS = 3
 _SPECIAL_SHARE = 0.3
 
 
@@ -41,11 +42,19 @@ class Lineup:
             picks = torch.randint(len(sample), (self.rows,), generator=others)
             picks[list(self.kept)] = torch.randint(len(sample), (len(self.kept),), generator=kept)
             return sample[picks.numpy()] if isinstance(sample, np.ndarray) else [sample[pick] for pick in picks]
-        made = self._draw(sample, (self.rows, *row_shape), others, far=self.style.far_others and self.others > 0)
-        made[list(self.kept)] = self._draw(sample, (len(self.kept), *row_shape), kept, far=False)
+        # The others differ as much as they can: in the first batch none has a special value, and in the second all do.
+        second = self.others > 0
+        made = self._draw(
+            sample, (self.rows, *row_shape), others, self.style.far_others and second, slice(None if second else 0)
+        )
+        made[list(self.kept)] = self._draw(
+            sample, (len(self.kept), *row_shape), kept, False, slice(self.seed.bit_count() % 2, None, 2)
+        )
         return made
 
-    def _draw(self, sample: Tensor, shape: tuple[int, ...], generator: torch.Generator, far: bool) -> Tensor:
+    def _draw(
+        self, sample: Tensor, shape: tuple[int, ...], generator: torch.Generator, far: bool, special_rows: slice
+    ) -> Tensor:
         style, dtype = self.style, widest(sample.dtype)
 
         def uniform() -> Tensor:
@@ -65,8 +74,8 @@ class Lineup:
         special = [each for each in style.special if dtype.is_floating_point or (dtype.is_signed and each % 1 == 0)]
         if not special:
             return made.to(dtype)
-        # Some rows stay free of them, so that a NaN is seen to spread.
-        in_row = torch.rand(shape[:1] + (1,) * (len(shape) - 1), generator=generator) < 0.5
+        in_row = torch.zeros(shape[:1] + (1,) * (len(shape) - 1), dtype=torch.bool)
+        in_row[special_rows] = True
         chosen = in_row & (uniform() < (_SPECIAL_SHARE if len(shape) > 1 else 1))
         return torch.where(chosen, among(torch.tensor(special, dtype=torch.float64)), made.to(dtype))
 
@@ -83,7 +92,11 @@ def stand_in(inputs: Sequence[Tensor], shape: Sequence[int], key: int, style: St
     def normal(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=torch.float32).double()
 
-    summary: Any = sum(rows @ normal(rows.shape[1]) / math.sqrt(rows.shape[1] or 1) for rows in inputs)
+    # Several, or every input gradient would lie on one line, and an attack's momentum could cancel to rounding noise.
+    summary: Any = sum(rows @ normal(rows.shape[1], _DIRECTIONS) / math.sqrt(rows.shape[1] or 1) for rows in inputs)
     count = math.prod(shape)
-    wave = torch.sin(summary.asinh()[:, None] * 3 * normal(count) + 3 * normal(count))
-    return (torch.sinh(3 * wave) if style.floats == "wild" else 0.5 + 0.45 * wave).reshape(len(wave), *shape)
+    wave = torch.sin(summary.asinh() @ (2 * normal(_DIRECTIONS, count)) + 3 * normal(count))
+    if style.floats != "wild":
+        return (0.5 + 0.45 * wave).reshape(len(wave), *shape)
+    growth = (1 + summary.square().mean(1, keepdim=True)) ** 0.25  # so that a far-out record has a far-out loss
+    return (growth * torch.tan(0.9 * (0.9999 * wave).asin())).reshape(len(wave), *shape)

@@ -38,7 +38,7 @@ POSITIONAL = _names("arange linspace narrow split chunk tensor_split")
 REORDERING = _names("nonzero argwhere masked_select sort argsort topk randperm")
 RESHAPES = _names("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze")
 STEPS = _names("round sign floor ceil trunc")
-NON_FINITE = re.compile("nan|isinf|isfinite|^(__)?(ne|eq)(__)?$")  # x != x finds NaN too
+NON_FINITE = re.compile("nan|isinf|isfinite")
 OVERWRITES = _names("zero_ fill_ copy_ normal_ uniform_")
 _WRITES = _names(
     """__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__

@@ -100,11 +100,13 @@ class Operands:
 
     def _number(self, number: float) -> Any:
         number = float(number) if isinstance(number, float) else int(number)
-        if number in _DEFAULTS or is_literal(number, self._frame):
+        scales, is_default = self._name in op_kinds.SCALINGS, number in _DEFAULTS
+        if not is_default and not is_literal(number, self._frame):
+            self._unexplained.append(number)
+        elif not scales:
             return number
-        self._unexplained.append(number)
         batch = self.taint.batch
-        guess = batch.watcher.sizes.explain(number, batch, self._frame, self._name in op_kinds.SCALINGS)
+        guess = batch.watcher.sizes.explain(number, batch, self._frame, scales)
         self._values += values_in(guess)
         return guess or number
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import warnings
 from collections.abc import Hashable, Iterator
@@ -15,13 +16,14 @@ from dpadv.loop_check import blame, op_kinds
 from dpadv.loop_check.draws import SharedDraws
 from dpadv.loop_check.graph import Fault, Op
 from dpadv.loop_check.made_up import Lineup, Style
-from dpadv.loop_check.program import ENOUGH_ROWS, Guess, Program
+from dpadv.loop_check.program import ENOUGH_ROWS, Choice, Guess, Program
 from dpadv.loop_check.replay import ReplayError
 from dpadv.loop_check.trial import Trial, count_alike
 
 _MAX_GUESSES, _MAX_SPECIALS, _ATTEMPTS = 48, 6, 8
 _MAX_ENTRIES = 2**22  # computed by one trial, which limits its rows
 _RESIZED_ROWS = 24
+_ROWS_FOR_A_STYLE, _MAX_REPEATS = 48, 6  # a smaller batch is tried several times
 _LEVELS = (0.5, 0.9, 0.1)
 
 _ROUNDING = 1e-8
@@ -35,13 +37,11 @@ def probe(program: Program) -> Guess | None:
 
     Returns what its sizes turned out to be, or None if the batch is too small to find that out.
     """
-    guess: Guess | None = {}
+    search = _Search(program)
     found: Fault | None = None
     stuck: ReplayError | None = None
     with _made_up_world():
-        for _ in range(_MAX_GUESSES):
-            if guess is None:
-                break
+        for guess in search:
             try:
                 trials = _Trials(program, guess)
                 resized = trials.across_sizes()
@@ -50,7 +50,7 @@ def probe(program: Program) -> Guess | None:
                 found, failed_at = found or fault, program.ops[-1]
             except ReplayError as error:
                 stuck, failed_at = stuck or error, error.op
-            guess = _next_guess(program, guess, failed_at)
+            search.failed(guess, failed_at)
         found = found or _Trials(program, {}).across_companions(must_run=False)
     if not found and stuck and program.size >= ENOUGH_ROWS // 2:
         reason = f"cannot be checked, because it fails on a made-up batch of another size ({stuck}). {blame.REMEDY}"
@@ -60,14 +60,25 @@ def probe(program: Program) -> Guess | None:
     return None
 
 
-def _next_guess(program: Program, guess: Guess, failed_at: Op) -> Guess | None:
-    """Backtrack: the next option of the last choice that could be to blame."""
-    earlier = [choice for choice, (order, _) in program.choices.items() if order <= failed_at.order]
-    while earlier:
-        last = earlier.pop()
-        if guess.get(last, 0) + 1 < program.choices[last][1]:
-            return {choice: guess.get(choice, 0) for choice in earlier} | {last: guess.get(last, 0) + 1}
-    return None
+class _Search:
+    """Guesses at a program's sizes: first those that build on the guess that got furthest, with the fewest changes."""
+
+    def __init__(self, program: Program) -> None:
+        self._choices = program.choices
+        self._waiting: list[tuple[int, int, int, Guess]] = [(0, 0, 0, {})]
+        self._seen: set[frozenset[tuple[Choice, int]]] = set()
+
+    def __iter__(self) -> Iterator[Guess]:
+        for _ in range(_MAX_GUESSES):
+            if self._waiting:
+                yield heapq.heappop(self._waiting)[-1]
+
+    def failed(self, guess: Guess, at: Op) -> None:
+        for choice, (order, options) in reversed(self._choices.items()):
+            for option in range(1, options if order <= at.order and choice not in guess else 0):
+                if (key := frozenset((changed := guess | {choice: option}).items())) not in self._seen:
+                    self._seen.add(key)
+                    heapq.heappush(self._waiting, (-at.order, len(changed), len(self._seen), changed))
 
 
 class _Trials:
@@ -102,10 +113,13 @@ class _Trials:
         rows = min(program.size, max(self._affordable, 2 * furthest))
         kept = tuple(range(rows // 2))
         pairs = []
-        for seed, style in enumerate(self._styles()):
+        repeats = min(_MAX_REPEATS, math.ceil(min(_ROWS_FOR_A_STYLE, self._affordable) / rows))
+        for seed, style in enumerate(self._styles() * repeats):
             # From the other end, and every other time shifted, so that no record keeps its place or its parity.
             moved = tuple(rows - 1 - (seed % 2 and rows > 3) - place for place in kept)
-            pairs.append((Lineup(style, rows, kept, 0, seed), Lineup(style, rows, moved, 1, seed)))
+            # A Python loop over the rows may have taken another branch for each, so there they stay in place.
+            places = [(kept, moved)[seed % 2]] * 2 if program.loops_over_rows else (kept, moved)
+            pairs.append((Lineup(style, rows, places[0], 0, seed), Lineup(style, rows, places[1], 1, seed)))
         for first, second in self._run(pairs, must_run):
             if not _agree(first, second, _ROUNDING):
                 return blame.for_companions(program, self._guess, first.lineup, self._draws(first.lineup.seed))
@@ -114,13 +128,12 @@ class _Trials:
     def _styles(self) -> list[Style]:
         equal, bounds = map(self._program.numbers_given_to, (op_kinds.EQUALITIES, op_kinds.INEQUALITIES))
         specials = [(each,) for each in equal] + [(each - 1, each, each + 1) for each in bounds]
-        looks_for_gaps = any(op_kinds.NON_FINITE.search(op.name) for op in self._program.ops)
         return [
             Style("unit", far_others=True),
             Style("own"),
             Style("wild", far_others=True),
             Style("wild"),
-            *[Style("unit", special=(math.nan, math.inf))] * looks_for_gaps,
+            *(Style("unit", special=(gap,)) for gap in (math.nan, math.inf) if self._program.looks_for_gaps),
             *(Style("own", special=special) for special in specials[:_MAX_SPECIALS]),
         ]
 

@@ -60,7 +60,10 @@ class Program:
             if type(leaf) is Value:
                 return places.get(leaf.op), leaf.index  # type: ignore[arg-type]
             if type(leaf) is Number:
-                return tuple(reading and (key(reading[0], exact), *reading[1:]) for reading in leaf.readings)
+                return tuple(
+                    reading and (key(reading[0], exact), key(reading[1], exact), reading[2])
+                    for reading in leaf.readings
+                )
             if type(leaf) is float or (type(leaf) is int and not exact):
                 return _magnitude(leaf)
             simple = leaf is None or isinstance(leaf, int | str | torch.dtype | Axis)
@@ -113,6 +116,25 @@ class Program:
             return op.name in op_kinds.INDEXING and any(dtype_of(value) is torch.bool for value in op.operands[1:])
 
         return any(op.name in op_kinds.REORDERING or masks(op) for op in self.ops)
+
+    @cached_property
+    def loops_over_rows(self) -> bool:
+        """Whether the loop takes the rows one at a time, in Python."""
+        taken = [op for op in self.ops if op.operands and op.operands[0].shape[:1] == (self.size,)]
+        indices = {
+            leaves_of(op.args[1])[0] for op in taken if op.name == "__getitem__" and type(op.args[1]) in (int, slice)
+        }
+        return any(op.name == "unbind" and len(op.results) == self.size for op in taken) or indices >= set(
+            range(self.size)
+        )
+
+    @cached_property
+    def looks_for_gaps(self) -> bool:
+        """Whether it treats NaN or infinity specially, as by isnan or x != x."""
+        with_itself = (
+            op for op in self.ops if op.name in op_kinds.EQUALITIES and len(set(op.operands)) < len(op.operands)
+        )
+        return any(op_kinds.NON_FINITE.search(op.name) for op in self.ops) or any(with_itself)
 
     def numbers_given_to(self, names: frozenset[str]) -> list[Any]:
         leaves = (leaf for op in self.ops if op.name in names for leaf in leaves_of((op.args, op.kwargs)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,7 +13,7 @@ from dpadv.loop_check.graph import Batch, Number, Op, Taint, Value
 from dpadv.loop_check.python_flow import PythonFlow, is_literal
 from dpadv.loop_check.sites import calling_frame, site_of
 
-_REMEMBERED = 16
+_REMEMBERED, _MAX_READINGS = 16, 3
 _LARGEST_OFFSET = 8  # T - 1 is a size, but a count of the records seen so far is not
 
 
@@ -56,8 +56,7 @@ def _arithmetic(func: Callable[[Any, Any], Any], reflected: bool) -> Callable[[E
         def operand(number: Any) -> Any:
             if is_live(number):
                 return number.value
-            explained = not is_literal(number, frame) and batch.watcher.sizes.explain(int(number), batch, frame, False)
-            return explained or int(number)
+            return batch.watcher.sizes.explain(int(number), batch, frame, scales=False) or int(number)
 
         args = list(map(operand, pair))
         op = Op(func, "size", args, {}, [value for each in args for value in values_in(each)], site_of(frame))
@@ -98,30 +97,35 @@ class SizesRead:
 
     def explain(self, number: float, batch: Batch, frame: FrameType, scales: bool) -> Number | None:
         """The ways in which `number` could come from a size. `scales` is for an operand of × or ÷."""
+        sizes = [each for each in self._latest if (each[2] or scales) and each[1].own_taint == Taint(batch)]
+        if not sizes or not 0 < number < math.inf:
+            return None
+        follows, literal = self._flow.reaches(frame), is_literal(number, frame)
+        if literal and not (follows and scales):
+            return None
         fits = [
-            (leading, (value, *multiple))
-            for size, value, leading in self._latest
-            if (leading or scales) and (multiple := _as_multiple(number, size)) and value.own_taint == Taint(batch)
+            (leading, (value, *reading))
+            for size, value, leading in sizes
+            for reading in _readings(number, size, scales and bool(follows) and leading)
+            if leading or follows
         ]
-        if not fits:
-            return None
-        follows = self._flow.reaches(frame)
         fits.sort(key=lambda fit: (fit[1][1] != 1, not fit[0]))
-        # Nearly any round fraction is some k / size, so that needs the source to bear it out.
-        likely = (fit for leading, fit in fits if follows or (leading and (fit[1] == 1 or not fit[2])))
-        if not (readings := list(likely)[:3]):
-            return None
-        if follows and scales and readings[0][1] == 1:
-            return Number(number, tuple(reading for reading in readings if reading[1] == 1))
-        return Number(number, (*readings, None) if follows else (None, *readings))
+        exact = [reading for leading, reading in fits if leading and reading[1] == 1]
+        if follows and scales and exact and not literal:
+            return Number(number, tuple(exact[:_MAX_READINGS]))  # so that mean * len(x) cannot pass as a constant
+        distinct: dict[Any, tuple[Value, float, bool]] = {}
+        for leading, reading in fits:
+            distinct.setdefault((leading, *reading[1:]), reading)
+        readings = list(distinct.values())[:_MAX_READINGS]
+        return Number(number, (*readings, None) if follows and not literal else (None, *readings)) if readings else None
 
 
-def _as_multiple(number: float, size: int) -> tuple[float, bool] | None:
-    """(k, False) if the number is k × size for a whole k, and (k, True) if it is k / size for a round k."""
-    if not 0 < number < math.inf:
-        return None
-    if (whole := round(number / size)) and math.isclose(number, whole * size, rel_tol=1e-6):
-        return whole, False
-    rounded = float(f"{number * size:.3g}")
-    is_round = isinstance(number, float) and number < 1 and math.isclose(number * size, rounded, rel_tol=1e-12)
-    return (rounded, True) if is_round else None
+def _readings(number: float, size: int, any_factor: bool) -> Iterator[tuple[float, bool]]:
+    """(k, False) for k × size, and (k, True) for k / size. Any float is some k / size, so that needs more evidence."""
+    factor = round(number / size, 2 if any_factor and isinstance(number, float) else None)
+    if math.isclose(number, factor * size, rel_tol=1e-6):
+        yield factor, False
+    if math.isclose(number * size, 1):
+        yield 1, True
+    elif any_factor and isinstance(number, float):
+        yield number * size, True

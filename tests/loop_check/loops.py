@@ -343,6 +343,12 @@ def summed_in_a_python_loop(m, x, y):
 
 
 @sound
+def a_branch_for_each_row(m, x, y):
+    logits = m(x)
+    return sum((2 if y[row] == 0 else 1) * ce(logits[row], y[row]) for row in range(len(y))) / len(y)
+
+
+@sound
 def rows_standardised(m, x, y):
     return ce(m((x - x.mean(1, keepdim=True)) / x.std(1, keepdim=True)), y)
 
@@ -362,6 +368,13 @@ def sum_over_every_kind_of_size(m, x, y):
     logits, count = m(x.view(len(x), 2, 3).reshape(x.shape[0], -1)), len(y)
     total = ce(logits, y, reduction="sum")
     return total / x.size(0) + (1.0 / count) * total + total / float(y.numel()) + logits.sum() / (3 * count)
+
+
+@sound
+def weight_over_the_size(m, x, y):
+    size = len(x)
+    total = ce(m(x), y, reduction="sum")
+    return BETA / size * total + math.pi * (1 / size) * total + total / (0.5 * size)
 
 
 @sound

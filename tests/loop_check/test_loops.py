@@ -33,9 +33,12 @@ def test_sound_loops_equal_the_oracle(name, size):
     oracle.assert_same(clipped_sum(model, SOUND[name], *batch, max_grad_norm=bound), expected, 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:With a generator")
 @pytest.mark.parametrize("name", SOUND | RANDOM)
 def test_sound_loops_run_through_poisson_batches(name):
-    model, optimizer, loader = private(dataset=records(240), batch_size=24)
+    model, optimizer, loader = private(
+        dataset=records(240), batch_size=24, noise_generator=torch.Generator().manual_seed(0)
+    )
     before = oracle.flat(model.parameters())
     train(model, optimizer, loader, loss=(SOUND | RANDOM)[name])
     assert not torch.equal(oracle.flat(model.parameters()), before)
