@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Names load on first use, so that `import dpadv` and `dpadv --help` wait for nothing.
 _EXPORTS = {

@@ -84,7 +84,9 @@ class Program:
             tensor = func.tensor
             # A weight of zero hides whatever it multiplies. On a GPU reading it would wait, so it is made up instead.
             level = _magnitude(float(tensor.detach())) if tensor.numel() == 1 and tensor.is_cpu else None
-            return tensor.dtype, _ones(tensor.shape), self.axes_for(func), func.sized, level
+            is_index = tensor.is_cpu and tensor.dtype is torch.int64 and tensor.shape == (self.size,)
+            counts_up = is_index and tensor.tolist() == list(range(self.size))
+            return tensor.dtype, _ones(tensor.shape), self.axes_for(func), func.sized, level, counts_up
         if type(func) is EachAlone:
             outputs = tuple((out.placement, _ones(out.shape), out.dtype, out.requires_grad) for out in func.outputs)
             return tuple(func.axes), outputs, func.takes_mean, op in self.goals, len(func.backwards)
