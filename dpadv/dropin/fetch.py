@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -46,10 +47,10 @@ class Fetch(Dataset[Any]):
     def _collated(self, job: Job) -> Collated:
         records = self._read(job.indices or [0])
         if not job.indices:
-            return Collated.stacked(_emptied(*(collate_copies(self._collate, records * n) for n in (1, 2))))
-        if self._collate is default_collate or not job.collate_trials:
-            return Collated.stacked(self._collate(records))
-        return check_collate(self._collate, records, job.key, job.collate_trials)
+            return Collated.stacked(_emptied(*(collate_copies(self._join, records * n) for n in (1, 2))))
+        if (self._collate is default_collate and not self._reads_whole_batches) or not job.collate_trials:
+            return Collated.stacked(self._join(records))
+        return check_collate(self._join, records, job.key, job.collate_trials)
 
     def padded(self, job: Job) -> Padded:
         """The job's key gives the same records again, random transforms included."""
@@ -58,11 +59,25 @@ class Fetch(Dataset[Any]):
             with secret_rng(job.key):
                 return self._read(job.indices)
 
-        return Padded(records, self._collate)
+        return Padded(records, self._join)
+
+    @functools.cached_property
+    def _reads_whole_batches(self) -> bool:
+        """Whether the data set's __getitems__ stacks the records itself. Then an index has to stand for each."""
+        if not hasattr(self._records, "__getitems__"):
+            return False
+        with secret_rng(bytes(32)):
+            one = self._records.__getitems__([0])
+        return not isinstance(one, list) or len(one) != 1
 
     def _read(self, indices: list[int]) -> list[Any]:
+        if self._reads_whole_batches:
+            return indices
         many = getattr(self._records, "__getitems__", None)
         return many(indices) if many else [self._records[index] for index in indices]
+
+    def _join(self, records: list[Any]) -> Any:
+        return self._collate(self._records.__getitems__(records) if self._reads_whole_batches else records)
 
     def __getattr__(self, name: str) -> Any:
         # A worker_init_fn reaches the user's data set through get_worker_info().

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils import data
@@ -69,12 +69,12 @@ class PrivateLoader(data.DataLoader[Any]):
         return math.ceil(rows / self.max_physical_batch_size) if self.max_physical_batch_size else 1
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        fetch = Fetch(self.dataset, self.collate_fn)
         if self._batches is None:
+            fetch = Fetch(self.dataset, self.collate_fn)
             options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
             self._batches = data.DataLoader(fetch, batch_size=None, sampler=_Jobs(self), collate_fn=tuple, **options)
         self.run.physical_batch = self.max_physical_batch_size
-        yield from self.run.hand_out(self._batches, fetch)
+        yield from self.run.hand_out(self._batches, cast(Fetch, self._batches.dataset))
 
 
 class _Jobs:

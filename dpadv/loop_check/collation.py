@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dpadv.privacy.randomness import secret_rng, subkey
+from dpadv.privacy.randomness import generator_states, secret_rng, subkey
 
 Collate = Callable[[list[Any]], Any]
 MIXES = (
@@ -77,19 +77,22 @@ def check_collate(collate: Collate, records: list[Any], key: bytes, trials: int)
     """Collate `records`, and find out what the function does with them."""
     smallest, largest = min(records, key=record_size), max(records[::-1], key=record_size)
 
-    def parts(given: list[Any], trial: int = 0) -> list[Any]:
-        with secret_rng(subkey(key, "trial", trial)):
+    before = generator_states()
+    one, two = (parts_of(collate_copies(collate, [smallest] * count)) for count in (1, 2))
+    draws = generator_states() != before
+
+    def parts(given: list[Any], trial: int) -> list[Any]:
+        with secret_rng(subkey(key, "trial", trial)) if draws else nullcontext():
             return parts_of(collate_copies(collate, given))
 
-    one, two = parts([smallest]), parts([smallest] * 2)
     dims = [_grown_dim(*pair) for pair in zip(one, two, strict=False)]
     mixed: set[int] = set()
-    for trial in range(trials):
+    for trial in range(trials if draws else 1):
         alike = parts([smallest] * (1 + _COMPANIONS), trial)
         with suppress(ValueError, IndexError, RuntimeError, AssertionError):  # it may reject a made-up record
             beside = parts([smallest, *[_rebuilt(smallest, largest, _unlike)] * _COMPANIONS], trial)
             mixed |= {place for place, found in enumerate(zip(alike, beside, dims, strict=False)) if _changed(*found)}
-    if all(map(_same, two, parts([smallest] * 2, trial=1))):  # it draws nothing, so the batch's size must not matter
+    if not draws and all(map(_same, two, parts([smallest] * 2, 0))):  # then the batch's size must not matter either
         mixed |= {place for place, found in enumerate(zip(one, two, dims, strict=False)) if _changed(*found)}
     real = parts_of(batch := collate(records))
     if len(one) != len(two):
@@ -170,7 +173,7 @@ def _same(left: Any, right: Any) -> bool:
     if shape_of(left) != shape_of(right):
         return False
     if isinstance(left, Tensor) and isinstance(right, Tensor):
-        return bool(torch.isclose(left.double(), right.double(), rtol=1e-5, atol=1e-7, equal_nan=True).all())
+        return torch.equal(left, right) or torch.allclose(left.double(), right.double(), 1e-5, 1e-7, equal_nan=True)
     if isinstance(left, np.ndarray) and left.dtype.kind in "biuf":
         return bool(np.allclose(left, right, rtol=1e-5, atol=1e-7, equal_nan=True))
     comparable = isinstance(left, np.ndarray | np.generic | list | tuple | int | float | str)

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
-from dpadv import BatchMemoryManager, PrivacyError
+from dpadv import BatchMemoryManager, PrivacyEngine, PrivacyError
 from dpadv.gradients import SlowPathWarning
 from tests import oracle, zoo
 from tests.dropin.setting import classify, private, records, train
@@ -205,3 +205,23 @@ def test_a_batchs_arrays_lists_and_counts_may_be_logged_but_not_divided_by():
     ):
         with pytest.raises(PrivacyError, match="left the batch"):
             train(*made, loss=coupled)
+
+
+class Stacking(Dataset):
+    def __init__(self):
+        self.x, self.y = records(24).tensors
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitems__(self, indices):
+        return self.x[indices], self.y[indices]
+
+
+def test_a_data_set_may_stack_its_own_records():
+    engine = PrivacyEngine()
+    made = private(loader=DataLoader(Stacking(), 2, collate_fn=tuple), engine=engine)
+    train(*made, epochs=3)
+    assert len(engine.accountant) == 36
+    with pytest.raises(PrivacyError, match="several records"):
+        train(*made, epochs=3, loss=lambda m, x, y: classify(m, x - x.mean(0), y))
