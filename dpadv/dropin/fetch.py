@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from dpadv.dropin.arguments import like_mapping
-from dpadv.loop_check.collation import Collated, Padded, check_collate, collate_copies
+from dpadv.loop_check.collation import Collated, Records, check_collate, collate_copies
 from dpadv.privacy.randomness import generator_states, secret_rng
 from dpadv.scope import without_loop_modes
 
@@ -52,14 +52,14 @@ class Fetch(Dataset[Any]):
             return Collated.stacked(self._join(records))
         return check_collate(self._join, records, job.key, job.collate_trials)
 
-    def padded(self, job: Job) -> Padded:
+    def records_of(self, job: Job) -> Records:
         """The job's key gives the same records again, random transforms included."""
 
         def records() -> list[Any]:
             with secret_rng(job.key):
                 return self._read(job.indices)
 
-        return Padded(records, self._join)
+        return Records(records, self._join)
 
     @functools.cached_property
     def _reads_whole_batches(self) -> bool:

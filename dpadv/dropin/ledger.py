@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dpadv.gradients import PrivacyError
 from dpadv.loop_check.graph import Batch
@@ -25,6 +27,12 @@ class _Pending:
     last: bool  # of its logical batch
 
 
+class Redeemed(NamedTuple):
+    batch: Batch
+    used_up: bool
+    ends_logical_batch: bool
+
+
 class Ledger:
     """`sampling` is "poisson", "shuffled" or "ordered"."""
 
@@ -32,12 +40,13 @@ class Ledger:
         self.sampling, self.sample_rate = sampling, sample_rate
         self.epoch = self.handed_out = 0
         self._pending: deque[_Pending] = deque()
+        self._midway = self._failed = False  # both are of the logical batch
         self._paid_precision = 0.0
 
     def begin_epoch(self) -> int:
         self.epoch += 1
         self._drop_pending()
-        self._paid_precision = 0.0
+        self._midway, self._failed, self._paid_precision = False, False, 0.0
         return self.epoch
 
     def hand_out(self, epoch: int, batch: Batch, last: bool) -> None:
@@ -56,27 +65,32 @@ class Ledger:
     def next_is_empty(self) -> bool:
         return bool(self._pending) and not self._pending[0].rows_left
 
-    def redeem(self, rows: int, time: int | None, seen: Batch | None, partial: bool) -> tuple[Batch, bool, bool]:
-        """Use up `rows` of the next batch, for a forward pass at `time` whose inputs are known to be from `seen`.
+    def redeem(self, rows: int, handed_out: int, seen: Collection[Batch], partial: bool) -> Redeemed:
+        """Use up `rows` of the next batch, for forward passes whose inputs are known to be from the batches `seen`.
 
-        Returns that batch, whether this completes a logical batch, and whether it has no rows left.
+        `handed_out` is how many batches there had been at the first of them, or 0 if that is not known.
         """
-        if not self._pending or (time is not None and time < self._pending[0].number) or (seen and not seen.open):
+        if not self._pending or 0 < handed_out < self._pending[0].number or not all(batch.open for batch in seen):
             raise PrivacyError(
                 "This step is on a batch that the private loader did not hand out, or one that was already stepped on, "
                 "so the accounting would not hold. Take one step for each batch of the loader that make_private "
                 "returned, and call zero_grad() before backward()."
             )
         due = self._pending[0]
-        if seen in (None, due.batch):
+        if len(seen) > 1:
+            raise accumulation_error()
+        if self._failed:
+            self._finish_next().close()
+            raise PrivacyError("A step on an earlier part of this batch failed, so the rest of it cannot be used.")
+        if set(seen) <= {due.batch}:
             if partial and rows < due.rows_left:
-                due.rows_left -= rows
-                return due.batch, False, False
+                due.rows_left, self._midway = due.rows_left - rows, True
+                return Redeemed(due.batch, used_up=False, ends_logical_batch=False)
             if rows == due.rows_left:
                 if due.last and partial and self.sampling == "poisson":
                     raise accumulation_error()
-                return self._pending.popleft().batch, due.last, True
-        skipped = len(self._pending) > 1 and seen is not due.batch
+                return Redeemed(self._finish_next(), used_up=True, ends_logical_batch=due.last)
+        skipped = len(self._pending) > 1 and due.batch not in seen
         self._drop_pending()
         if skipped:
             raise PrivacyError(
@@ -89,9 +103,19 @@ class Ledger:
             "each view its own forward pass: model(x) and model(x_adv), not model(cat([x, x_adv]))."
         )
 
+    def note_failure(self) -> None:
+        """The sum so far is lost. What is left of its batch must not be released: position decides who is in it."""
+        self._failed = self._midway
+
+    def _finish_next(self) -> Batch:
+        done = self._pending.popleft()
+        self._midway = not done.last
+        self._failed &= self._midway
+        return done.batch
+
     def _drop_pending(self) -> None:
         while self._pending:
-            self._pending.pop().batch.close()
+            self._finish_next().close()
 
     def plan(self, epochs: float, steps_per_epoch: int) -> tuple[float, int, float]:
         """`epochs` as Gaussian mechanisms: their sample rate, their number, and their sensitivity in units of C."""

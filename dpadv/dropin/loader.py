@@ -45,7 +45,8 @@ class PrivateLoader(data.DataLoader[Any]):
         _check_records(dataset)
         super().__init__(dataset, **options)
         self.sampling, self.sample_rate = sampling, sample_rate
-        self.run = PrivateRun(RunKeys(generator), Ledger(sampling, sample_rate))
+        self.own_keys = RunKeys(generator)
+        self.run = PrivateRun(self.own_keys, Ledger(sampling, sample_rate))
         self.max_physical_batch_size: int | None = None
         self._batches: data.DataLoader[Any] | None = None
 

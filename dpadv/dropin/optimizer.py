@@ -119,6 +119,8 @@ class DPOptimizer(Optimizer):
                 released = self._step()
         except BaseException:
             self._drop_partial_sum()
+            if self.run.ledger:
+                self.run.ledger.note_failure()
             raise
         finally:
             self.run.discard_gradients()

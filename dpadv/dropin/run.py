@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor
 from dpadv.dropin.accountant import Accountant, Budget
 from dpadv.dropin.fetch import Fetch, Fetched
 from dpadv.dropin.keys import RunKeys
-from dpadv.dropin.ledger import Ledger, accumulation_error
+from dpadv.dropin.ledger import Ledger, Redeemed, accumulation_error
 from dpadv.gradients import PrivacyError
 from dpadv.gradients.tape import Call, Tape, gradients_of
 from dpadv.loop_check.check import LoopCheck
@@ -54,20 +55,26 @@ class PrivateRun:
         self.precision: torch.dtype | None = None  # autocast's, in the last forward pass
         self.physical_batch: int | None = None
         self._note_draws: Callable[[], None] = lambda: None
+        self._calls: weakref.WeakSet[Call] = weakref.WeakSet()  # with those that backward() has yet to reach
         self._loose = Batch(self.watcher, None)  # stands for the batch when there is no private loader
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new run, which can repeat neither this one's keys nor its batches."""
+        return PrivateRun, (None, self.ledger and Ledger(self.ledger.sampling, self.ledger.sample_rate))
+
     def take_in_model(self, model: Any) -> None:
-        if model.run is not self:
-            self.tape.calls += [call for call in model.run.tape.calls if call.tag.model is model]
-            model.run.tape.calls = [call for call in model.run.tape.calls if call.tag.model is not model]
-            model.run = self
+        former, model.run = model.run, self
+        for call in [call for call in former._calls if call.tag.model is model] if former is not self else ():
+            if call in former.tape.calls:
+                former.tape.calls.remove(call)
+                self.tape.calls.append(call)
+            call.tape = self.tape if call.tape is former.tape else call.tape
+            self._calls.add(call)
 
     def take_in_loader(self, loader: Any) -> None:
-        if loader.run is not self:
-            self.ledger, self.watcher = loader.run.ledger, loader.run.watcher
-            if loader.run.sampling_keys.seeded and not self.keys.seeded:
-                self.sampling_keys = loader.run.sampling_keys
-            loader.run = self
+        self.ledger, self.watcher = loader.run.ledger, loader.run.watcher
+        self.sampling_keys = loader.own_keys if loader.own_keys.seeded and not self.keys.seeded else self.keys
+        loader.run = self
 
     # The batch
 
@@ -85,7 +92,7 @@ class PrivateRun:
                 self.keys.has_drawn |= job.draws
                 self._note_draws = self.keys.watch_draws(*devices)
                 if self.check and batch.size:
-                    batch.padded = fetch.padded(job) if collated.padded else None
+                    batch.records, batch.padded = fetch.records_of(job), collated.padded
                     self.watcher.follow(batch, collated)
                 with self.watcher.watching() if self.check else nullcontext():
                     yield collated.batch
@@ -104,6 +111,7 @@ class PrivateRun:
 
     def note_call(self, call: Call, model: object, moment: Moment, traced: Traced) -> None:
         call.tag = _Tag(model, moment, traced)
+        self._calls.add(call)
         if traced.taint:
             traced.taint.batch.anchors.add(id(call.root))
 
@@ -123,7 +131,7 @@ class PrivateRun:
         groups, whole = self._by_batch(), True
         for calls in groups:
             size = _common_size(calls)
-            batch, whole, used_up = self._redeem(calls, size, more_to_come)
+            batch, used_up, whole = self._redeem(calls, size, more_to_come)
             try:
                 if calls:
                     with plain_calls(sealed=True):
@@ -150,17 +158,17 @@ class PrivateRun:
             raise accumulation_error()
         return groups or [[]]
 
-    def _redeem(self, calls: list[Call], size: int, more_to_come: bool) -> tuple[Batch, bool, bool]:
-        """The batch that these calls were on, whether it ends a logical batch, and whether all its rows are used."""
+    def _redeem(self, calls: list[Call], size: int, more_to_come: bool) -> Redeemed:
         taints = [call.tag.traced.taint for call in calls]
-        seen = next((taint.batch for taint in taints if taint and taint.private), None)
+        seen = {taint.batch for taint in taints if taint and taint.private}
         if self.ledger:
-            time = calls[0].tag.moment.batches_handed_out if calls else None
-            return self.ledger.redeem(size, time, seen, more_to_come)
-        if seen and seen.size is not None:  # from a private loader that the optimizer was not given
-            return seen, True, size == seen.size or not more_to_come
+            return self.ledger.redeem(size, calls[0].tag.moment.batches_handed_out if calls else 0, seen, more_to_come)
+        if len(seen) > 1:
+            raise accumulation_error()
+        if seen and (batch := seen.pop()).size is not None:  # from a private loader that the optimizer was not given
+            return Redeemed(batch, used_up=size == batch.size or not more_to_come, ends_logical_batch=True)
         loose, self._loose = self._loose, Batch(self.watcher, None)
-        return loose, True, True
+        return Redeemed(loose, used_up=True, ends_logical_batch=True)
 
     def _checked(self, calls: list[Call], size: int, batch: Batch, params: list[Tensor]) -> Iterator[Piece]:
         traced = [call.tag.traced for call in calls]

@@ -27,6 +27,14 @@ _NOT_FROM_BATCH = (
     "cannot be checked. Use the loader that make_private returned, and put any other step in a function that you "
     "call as per_example(function)"
 )
+_LENGTH_FROM_BATCH = (
+    "takes a length from the batch's values, and with no private loader there is no way to try the records without "
+    "it. Use the tensor's own size"
+)
+_NOT_A_PART = (
+    "takes a part of the batch, but its gradient also depends on records outside that part, or on ones that were "
+    "already stepped on. Cut every tensor by the same slices, or use BatchMemoryManager"
+)
 
 
 @dataclass
@@ -54,13 +62,17 @@ class LoopCheck:
             return None
         program = Program([call.op for call in calls if call.op], size, batch.size or size)
         _refuse_changed_copies(program, batch)
+        if size < (batch.size or size):
+            _refuse_overlap(program, batch)
         if program.cuts:
             self._verdict(program.before_cuts())
         verdict = self._verdict(program)
         guess = dict(zip(program.choices, verdict.options, strict=True)) if verdict.options else {}
         if batch.size and not any(call.taint and call.taint.private for call in calls):
             _refuse_foreign_rows(program, guess)
-        return self._without_padding(program, guess, verdict, batch, params) if batch.padded else None
+        if batch.padded or program.takes_extents_from_data:
+            return self._without_padding(program, guess, verdict, batch, params)
+        return None
 
     def _verdict(self, program: Program) -> _Verdict:
         if program.size < 2:
@@ -79,11 +91,12 @@ class LoopCheck:
     def _without_padding(
         self, program: Program, guess: Guess, verdict: _Verdict, batch: Batch, params: list[Tensor]
     ) -> Iterator[Piece] | None:
-        assert batch.padded
+        if batch.records is None:
+            raise PrivacyError(str(Fault(next(op.site for op in program.ops if op.pinned), _LENGTH_FROM_BATCH)))
         verdict.padded_steps += 1
         # Again at steps 2, 4, 8 and so on, because whether padding matters can depend on the weights.
         due = verdict.padded_steps.bit_count() == 1
-        if due and not verdict.padding_matters and padding_matters(program, guess, batch.padded, params):
+        if due and not verdict.padding_matters and padding_matters(program, guess, batch.records, params):
             verdict.padding_matters = True
             warnings.warn(
                 "Padding changes the gradients, so each record is run again without it, which is exact but slow. "
@@ -91,7 +104,7 @@ class LoopCheck:
                 SlowPathWarning,
                 stacklevel=2,
             )
-        return gradients_alone(program, guess, batch.padded) if verdict.padding_matters else None
+        return gradients_alone(program, guess, batch.records) if verdict.padding_matters else None
 
 
 def refuse_private_state(model: nn.Module, watcher: Watcher) -> None:
@@ -103,7 +116,7 @@ def refuse_private_state(model: nn.Module, watcher: Watcher) -> None:
         found = [name for name, value in values if value and any(taint.private for taint in value.taints)]
         if fields:
             code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
-            found += fields.intersection(vars(layer), code.co_names if code else ())
+            found += fields.intersection([*vars(layer), *own_buffers(layer)], code.co_names if code else ())
         if found:
             raise PrivacyError(
                 f"The loop has written values from a private batch to {type(layer).__name__}.{found[0]}, with no "
@@ -127,6 +140,14 @@ def _refuse_changed_copies(program: Program, batch: Batch) -> None:
         used = any(value.memory is source.memory for op in program.ops for value in op.operands)
         if used and not source.memory.writers and not np.array_equal(lent, copy, equal_nan=True):
             raise PrivacyError(str(Fault(site, CAME_BACK)))
+
+
+def _refuse_overlap(program: Program, batch: Batch) -> None:
+    """A step on a part of the batch may use only that part's rows, and no other step may use them."""
+    taken, goal = program.rows_taken(), program.goals[0]
+    if taken is None or len(set(taken)) > 1 or any(not batch.rows_used.isdisjoint(rows) for rows in taken):
+        raise PrivacyError(str(Fault(goal.site, _NOT_A_PART)))
+    batch.rows_used.update(*taken)
 
 
 def _refuse_foreign_rows(program: Program, guess: Guess) -> None:

@@ -26,10 +26,10 @@ _COMPANIONS = 3
 _FAR = 3.0
 
 
-class Padded(NamedTuple):
+class Records(NamedTuple):
     """How to collate a batch's records again, each without the padding that the others caused."""
 
-    records: Callable[[], list[Any]]
+    read: Callable[[], list[Any]]
     collate: Collate
 
 
@@ -99,7 +99,11 @@ def check_collate(collate: Collate, records: list[Any], key: bytes, trials: int)
         return Collated(
             batch, dict.fromkeys(range(len(real))), dict.fromkeys(range(len(real)), UNSTACKED), set(), False
         )
-    padded = {place for place, found in enumerate(zip(real, one, dims, strict=True)) if not _same_rows(*found)}
+    # The largest too, because a batch may be cut to its shortest record.
+    alone = (one, parts_of(collate_copies(collate, [largest])))
+    padded = {
+        at for own in alone for at, found in enumerate(zip(real, own, dims, strict=True)) if not _same_rows(*found)
+    }
     shared = {place for place, dim in enumerate(dims) if dim is None} - padded
     constants = {place for place in shared - mixed if _same(real[place], one[place])}
     faults = dict.fromkeys(mixed | (shared - constants), MIXES)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpadv.loop_check.collation import Padded
+from dpadv.loop_check.collation import Records
 from dpadv.loop_check.sites import Site
 
 _ALIASES = "_dpadv_aliases"
@@ -48,8 +48,10 @@ class Batch:
     def __init__(self, watcher: Any, size: int | None) -> None:
         self.watcher, self.size, self.open = watcher, size, True
         self.ops: weakref.WeakSet[Op] = weakref.WeakSet()
-        self.padded: Padded | None = None
+        self.records: Records | None = None
+        self.padded = False  # whether its shapes depend on which records it has
         self.anchors: set[int] = set()  # the ids of the leaves that stand for a private model's parameters
+        self.rows_used: set[int] = set()  # by the steps so far, if the loop cuts the batch by hand
         self.was_read = False  # whether any of its values have reached Python
         self.columns: dict[int, tuple[Any, Value]] = {}  # by id: the parts that are lists, arrays or numbers
         self.lent: list[tuple[Any, Any, Value, Site]] = []  # arrays and lists given to the loop, with copies
@@ -57,8 +59,8 @@ class Batch:
     def close(self) -> None:
         """From now on its tensors are only known to be private, so one that is kept for logging holds nothing."""
         for op in self.ops:
-            op.func, op.args, op.kwargs, op.operands = None, (), {}, []
-        self.open, self.padded, self.columns, self.lent = False, None, {}, []
+            op.func, op.args, op.kwargs, op.operands, op.pinned = None, (), {}, [], {}
+        self.open, self.records, self.columns, self.lent = False, None, {}, []
 
 
 class Taint(NamedTuple):
@@ -96,6 +98,7 @@ class Op:
     grad_enabled: bool = False
     in_custom_function: bool = False  # in the forward of a torch.autograd.Function
     autocast: tuple[str, torch.dtype] | None = None
+    pinned: dict[Value, int] = field(default_factory=dict)  # operands that it used as lengths, and their values
     results: list[tuple[torch.Size, torch.dtype]] = field(default_factory=list)
     order: int = field(default_factory=time.perf_counter_ns)
 
@@ -121,6 +124,7 @@ class Value:
     stride: tuple[int, ...] = ()
     requires_grad: bool = False
     keeps_grad: bool = False  # backward() fills its .grad
+    offset: int = 0  # in its storage
 
     @property
     def taints(self) -> list[Taint]:
@@ -205,9 +209,11 @@ def track(tensor: Tensor, op: Op | None, index: int, taint: Taint) -> Value:
         aliases.by_id = {key: found for key, found in aliases.by_id.items() if found[0]() is not None}
     shape, stride, requires_grad = tensor.shape, tensor.stride(), tensor.requires_grad
     keeps_grad = requires_grad and (tensor.is_leaf or tensor.retains_grad)
-    value = Value(op, index, taint, aliases.memory, shape, stride, requires_grad, keeps_grad)
+    value = Value(
+        op, index, taint, aliases.memory, shape, stride, requires_grad, keeps_grad, int(tensor.storage_offset())
+    )
     aliases.by_id[id(tensor)] = weakref.ref(tensor), value
-    aliases.by_place[shape, stride, tensor.storage_offset()] = value
+    aliases.by_place[shape, stride, value.offset] = value
     return value
 
 

@@ -20,6 +20,7 @@ METADATA = _names(
     untyped_storage storage_offset retains_grad _version _base __hash__ __bool__ __repr__ __format__
     _set_grad_enabled"""
 )
+MODEL, FUNCTION_OF_EACH = "model", "function_of_each"  # the names of ops that run on each example alone
 SIZES = _names("shape size __len__ numel nelement")
 READS = _names("item tolist numpy __array__ __float__ __int__ __index__ __complex__ __dlpack__")
 CONVERSIONS = _names("to type type_as cpu cuda pin_memory float double half bfloat16")
@@ -34,15 +35,17 @@ EQUALITIES = _names("eq ne __eq__ __ne__")
 INEQUALITIES = _names("lt le gt ge __lt__ __le__ __gt__ __ge__")
 INDEXING = _names("__getitem__ __setitem__")
 SLICING = _names("__getitem__ narrow split chunk tensor_split")
+TAKE_POSITIONS = SLICING | INDEXING | INEQUALITIES
 POSITIONAL = _names("arange linspace narrow split chunk tensor_split")
 REORDERING = _names("nonzero argwhere masked_select sort argsort topk randperm")
 RESHAPES = _names("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze")
+SHAPED_BY_VALUES = _names("unique unique_consecutive one_hot bincount")
 STEPS = _names("round sign floor ceil trunc")
 NON_FINITE = re.compile("nan|isinf|isfinite")
 OVERWRITES = _names("zero_ fill_ copy_ normal_ uniform_")
 _WRITES = _names(
     """__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__
-    __ixor__ register_hook retain_grad"""
+    __ixor__ __set__ register_hook retain_grad"""
 )
 
 
@@ -55,8 +58,12 @@ def name_of(func: Any) -> str:
     return name
 
 
+def is_write(name: str) -> bool:
+    return (name.endswith("_") and not name.endswith("__")) or name in _WRITES
+
+
 def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITES or kwargs.get("inplace")
+    in_place = is_write(name) or kwargs.get("inplace")
     target = next(iter((*args, *kwargs.values())), None) if in_place else kwargs.get("out")
     return [] if target is None else [each for each in results_in(target) if isinstance(each, Tensor)]
 

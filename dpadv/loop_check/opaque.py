@@ -12,6 +12,7 @@ from dpadv.internals import no_torch_functions
 from dpadv.loop_check.axes import Axis
 from dpadv.loop_check.each_alone import EachAlone, Output
 from dpadv.loop_check.graph import Fault, Op, Taint
+from dpadv.loop_check.op_kinds import FUNCTION_OF_EACH, MODEL
 from dpadv.loop_check.sites import Site
 from dpadv.loop_check.tracer import TracedCall, plain
 from dpadv.scope import plain_calls, scope
@@ -39,7 +40,7 @@ def trace_each_alone(
     `rows` is the number of examples, as an `Extent`, where that is not the extent of the first argument's axis.
     """
     with no_torch_functions():
-        call = TracedCall(None, "each_alone", (rows, *leaves), {})
+        call = TracedCall(None, MODEL if is_model else FUNCTION_OF_EACH, (rows, *leaves), {})
         related = not scope.plain and call.begin(base and base.batch, base)
         given = [plain(leaf) for leaf in leaves]
     with plain_calls(sealed=related):

@@ -13,9 +13,9 @@ from dpadv.gradients.tape import leaves_behind
 from dpadv.internals import in_custom_forward
 from dpadv.loop_check import op_kinds
 from dpadv.loop_check.graph import Batch, Fault, Op, Outside, Taint, Value, alias_of, joined, track, value_of
-from dpadv.loop_check.python_flow import is_literal
 from dpadv.loop_check.sites import Site
 from dpadv.loop_check.sizes import is_live, values_in
+from dpadv.loop_check.source import is_literal
 from dpadv.loop_check.trees import substituted
 
 CAME_BACK = (
@@ -54,6 +54,7 @@ class Operands:
 
     def __init__(self, name: str, known: dict[int, Value], taint: Taint, frame: FrameType, site: Site) -> None:
         self._name, self._known, self._frame, self._site = name, known, frame, site
+        self._has_settings = name == op_kinds.FUNCTION_OF_EACH  # which are not among its arguments
         self.taint = taint
         self.outside: list[tuple[Tensor, Value]] = []
         self._values: list[Value] = []
@@ -61,12 +62,14 @@ class Operands:
 
     def op(self, func: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Op:
         batch, self._written = self.taint.batch, written
+        pinned = self._extents_from_data(args)
         args, kwargs = substituted((args, kwargs), self._placeholder, batch.columns)
         if self.taint.fault is None and (reason := self._distrusted()):
             self.taint = self.taint._replace(fault=Fault(self._site, reason))
         custom = in_custom_forward()
         op = Op(func, self._name, args, kwargs, self._values, self._site, torch.is_grad_enabled() or custom, custom)
-        if batch.padded:
+        op.pinned = pinned
+        if batch.records:
             on = (kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind))
             op.autocast = next(((kind, torch.get_autocast_dtype(kind)) for kind in on), None)
         if self._name not in op_kinds.SIZES:
@@ -74,6 +77,17 @@ class Operands:
             batch.watcher.sizes.note_tensor(self._frame)
         batch.ops.add(op)
         return op
+
+    def _extents_from_data(self, args: Any) -> dict[Value, int]:
+        """A tensor that is used as a length, as in arange(lengths.max()). The op reads it anyway."""
+        if self._name == "arange":
+            ends = args
+        elif self._name == "__getitem__" and type(args[1]) is tuple:
+            ends = [part.stop for part in args[1][1:] if type(part) is slice]
+        else:
+            return {}
+        tensors = (end for end in ends if isinstance(end, Tensor) and id(end) in self._known)
+        return {self._known[id(end)]: int(end) for end in tensors}
 
     def _placeholder(self, leaf: Any) -> Any:
         batch = self.taint.batch
@@ -103,7 +117,7 @@ class Operands:
         scales, is_default = self._name in op_kinds.SCALINGS, number in _DEFAULTS
         if not is_default and not is_literal(number, self._frame):
             self._unexplained.append(number)
-        elif not scales:
+        elif is_default and not scales:
             return number
         batch = self.taint.batch
         guess = batch.watcher.sizes.explain(number, batch, self._frame, scales)
@@ -135,9 +149,11 @@ class Operands:
         with_graph = [tensor for tensor, _ in self.outside if tensor.grad_fn is not None]
         if with_graph and not batch.anchors.isdisjoint(leaves_behind(with_graph)):
             return UNSEEN
-        if not self._unexplained:
+        if any(map(batch.watcher.floats.explain, self._unexplained)):
+            return CAME_BACK
+        if not self._unexplained and not self._has_settings:
             return None
-        reaches = batch.watcher.reads.reaches(self._frame)
+        reaches = batch.watcher.reads.reaches(self._frame, into_functions=self._has_settings)
         if reaches is None:  # with no source to follow, anything that comes after a read may be from it
             lengths = [
                 each for each in self._unexplained if isinstance(each, int) and batch.watcher.sizes.is_length(each)

@@ -19,7 +19,7 @@ from dpadv.gradients import ExampleGradients, PrivacyError
 from dpadv.gradients.forms import widened
 from dpadv.gradients.tape import Tape, gradients_of
 from dpadv.loop_check.axes import Axis
-from dpadv.loop_check.collation import Padded, collate_copies, parts_of, record_size, shape_of
+from dpadv.loop_check.collation import Records, collate_copies, parts_of, record_size, shape_of
 from dpadv.loop_check.draws import SharedDraws
 from dpadv.loop_check.graph import Fault, Op
 from dpadv.loop_check.program import Guess, Program
@@ -32,14 +32,14 @@ _COARSEST = 0.03
 Piece = tuple[ExampleGradients, Tensor | None]  # and which of its rows are records, if not all are
 
 
-def gradients_alone(program: Program, guess: Guess, padded: Padded) -> Iterator[Piece]:
+def gradients_alone(program: Program, guess: Guess, source: Records) -> Iterator[Piece]:
     """The gradients of the batch's records, with no padding."""
-    return _in_groups(program, guess, padded, padded.records(), None)
+    return _in_groups(program, guess, source, source.read(), None)
 
 
-def padding_matters(program: Program, guess: Guess, padded: Padded, params: list[Tensor]) -> bool:
+def padding_matters(program: Program, guess: Guess, source: Records, params: list[Tensor]) -> bool:
     """Whether a few of the batch's records give another gradient together than apart. Dropout is off for this."""
-    records = sorted(padded.records(), key=record_size)
+    records = sorted(source.read(), key=record_size)
     count = min(len(records), _TRIED_RECORDS)
     tried = [records[place * (len(records) - 1) // (count - 1)] for place in range(count)]
     draws = SharedDraws(0.9, {})
@@ -51,8 +51,8 @@ def padding_matters(program: Program, guess: Guess, padded: Padded, params: list
             grads.add_weighted(params, counted.to(sums[0]).expand(len(params), -1), sums)
         return sums
 
-    together = total(iter([(_Rerun(program, guess, padded, tried, 0, draws).gradients(), None)]))
-    apart = total(_in_groups(program, guess, padded, tried, draws))
+    together = total(iter([(_Rerun(program, guess, source, tried, 0, draws).gradients(), None)]))
+    apart = total(_in_groups(program, guess, source, tried, draws))
     gap, norm = (
         math.hypot(*(each.norm().item() for each in tensors)) for tensors in (map(torch.sub, together, apart), apart)
     )
@@ -60,15 +60,16 @@ def padding_matters(program: Program, guess: Guess, padded: Padded, params: list
 
 
 def _in_groups(
-    program: Program, guess: Guess, padded: Padded, records: list[Any], draws: SharedDraws | None
+    program: Program, guess: Guess, source: Records, records: list[Any], draws: SharedDraws | None
 ) -> Iterator[Piece]:
     groups: dict[Any, list[Any]] = defaultdict(list)
-    for record in records:
-        groups[tuple(map(shape_of, parts_of(collate_copies(padded.collate, [record]))))].append(record)
+    for place, record in enumerate(records):
+        shapes = tuple(map(shape_of, parts_of(collate_copies(source.collate, [record]))))
+        groups[place if program.takes_extents_from_data else shapes].append(record)
     start = 0
     for group in groups.values():
         # Twice if it is alone, because many loops cannot take a batch of one: they call squeeze().
-        grads = _Rerun(program, guess, padded, group * 2 if len(group) == 1 else group, start, draws).gradients()
+        grads = _Rerun(program, guess, source, group * 2 if len(group) == 1 else group, start, draws).gradients()
         yield grads, torch.tensor([True, False]) if len(group) == 1 else None
         start += len(group)
 
@@ -77,10 +78,10 @@ class _Rerun(Replay):
     """The program with the real model, on real records. With `draws` it is repeatable."""
 
     def __init__(
-        self, program: Program, guess: Guess, padded: Padded, records: list[Any], start: int, draws: SharedDraws | None
+        self, program: Program, guess: Guess, source: Records, records: list[Any], start: int, draws: SharedDraws | None
     ) -> None:
         super().__init__(program, guess, len(records))
-        self._parts = parts_of(collate_copies(padded.collate, records))
+        self._parts = parts_of(collate_copies(source.collate, records))
         self._start, self._draws, self._tape = start, draws, Tape()
 
     def gradients(self) -> ExampleGradients:

@@ -108,7 +108,7 @@ class _Trials:
     def across_companions(self, must_run: bool = True) -> Fault | None:
         program = self._program
         # A position that is written out, as in x[:32], must be inside the batch.
-        positions = program.numbers_given_to(op_kinds.SLICING | op_kinds.INDEXING | op_kinds.INEQUALITIES)
+        positions = program.numbers_given_to(op_kinds.TAKE_POSITIONS)
         furthest = max((int(abs(each)) for each in positions if abs(each) < program.size), default=0)
         rows = min(program.size, max(self._affordable, 2 * furthest))
         kept = tuple(range(rows // 2))

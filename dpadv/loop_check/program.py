@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from dpadv.loop_check import op_kinds
 from dpadv.loop_check.axes import Axis
 from dpadv.loop_check.each_alone import EachAlone
-from dpadv.loop_check.graph import Number, Op, Outside, Rows, Value
+from dpadv.loop_check.graph import Number, Op, Outside, Rows, Value, behind
 from dpadv.loop_check.trees import leaves_of
 
 ENOUGH_ROWS = 8  # a smaller batch may hide a dependence, so it vouches only for batches of its own size
+_READABLE = 1024
 
 Choice = Hashable  # one thing that has to be guessed
 Guess = dict[Choice, int]  # the option taken for each; the first if it is not listed
@@ -49,29 +50,47 @@ class Program:
         cut = [op.operands[0] for op in self.cuts]
         whole = cut[0].shape[0]
         goal = EachAlone([Axis(0)] * len(cut), whole, [], lambda *_: [])
-        return Program([Op(goal, "each_alone", (None, *cut), {}, cut, self.cuts[0].site)], whole, whole)
+        return Program([Op(goal, op_kinds.MODEL, (None, *cut), {}, cut, self.cuts[0].site)], whole, whole)
+
+    def rows_taken(self) -> list[range] | None:
+        """The rows of the whole batch that each cut takes. None if values of the batch come in by another way."""
+
+        def past_cuts(value: Value) -> bool:
+            return value.op is not None and value.op not in self.cuts and value.op.name not in (*op_kinds.SIZES, "size")
+
+        roots = [value for op in (*self.goals, *self.backwards) for value in op.operands]
+        inside = behind(roots, past_cuts)
+        if any(value.op and type(value.op.func) is Rows for value in inside):
+            return None
+        taken = []
+        for value in (*roots, *(operand for each in inside if each.op for operand in each.op.operands)):
+            if value.op and value.op in self.cuts and (stride := (whole := value.op.operands[0]).stride[0]):
+                start, step = (value.offset - whole.offset) // stride, max(1, value.stride[0] // stride)
+                taken.append(range(start, start + step * self.size, step))
+        return taken
 
     @cached_property
     def signature(self) -> Hashable:
         """The same for two steps if what holds for one holds for the other, whatever their batches' sizes."""
         places = {op: place for place, op in enumerate(self.ops)}
 
-        def key(leaf: Any, exact: bool) -> Hashable:
+        def key(leaf: Any, name: str) -> Hashable:
+            exact, is_position = name not in op_kinds.ARITHMETIC, name in op_kinds.TAKE_POSITIONS
             if type(leaf) is Value:
                 return places.get(leaf.op), leaf.index  # type: ignore[arg-type]
             if type(leaf) is Number:
                 return tuple(
-                    reading and (key(reading[0], exact), key(reading[1], exact), reading[2])
-                    for reading in leaf.readings
+                    reading and (key(reading[0], name), key(reading[1], name), reading[2]) for reading in leaf.readings
                 )
             if type(leaf) is float or (type(leaf) is int and not exact):
                 return _magnitude(leaf)
+            if type(leaf) is int:  # x[:32] is the whole of a smaller batch
+                return leaf, is_position and abs(leaf) < self.size
             simple = leaf is None or isinstance(leaf, int | str | torch.dtype | Axis)
             return leaf if simple else getattr(leaf, "__code__", type(leaf).__name__)
 
         def of_op(op: Op) -> Hashable:
-            exact = op.name not in op_kinds.ARITHMETIC
-            leaves = () if op in self.cuts else tuple(key(leaf, exact) for leaf in leaves_of((op.args, op.kwargs)))
+            leaves = () if op in self.cuts else tuple(key(leaf, op.name) for leaf in leaves_of((op.args, op.kwargs)))
             return self._func_key(op), op.site, op.grad_enabled, op in self.backwards, leaves, *op.kwargs
 
         return min(self.size, ENOUGH_ROWS), *map(of_op, self.ops)
@@ -82,8 +101,7 @@ class Program:
             return func.place, func.dim, getattr(func.sample, "dtype", None), _ones(func.shape)
         if type(func) is Outside:
             tensor = func.tensor
-            # A weight of zero hides whatever it multiplies. On a GPU reading it would wait, so it is made up instead.
-            level = _magnitude(float(tensor.detach())) if tensor.numel() == 1 and tensor.is_cpu else None
+            level = _pattern(tensor) if is_readable(tensor) else None
             is_index = tensor.is_cpu and tensor.dtype is torch.int64 and tensor.shape == (self.size,)
             counts_up = is_index and tensor.tolist() == list(range(self.size))
             return tensor.dtype, _ones(tensor.shape), self.axes_for(func), func.sized, level, counts_up
@@ -123,12 +141,10 @@ class Program:
     def loops_over_rows(self) -> bool:
         """Whether the loop takes the rows one at a time, in Python."""
         taken = [op for op in self.ops if op.operands and op.operands[0].shape[:1] == (self.size,)]
-        indices = {
-            leaves_of(op.args[1])[0] for op in taken if op.name == "__getitem__" and type(op.args[1]) in (int, slice)
-        }
-        return any(op.name == "unbind" and len(op.results) == self.size for op in taken) or indices >= set(
-            range(self.size)
-        )
+        firsts = (leaves_of(op.args[1]) for op in taken if op.name in op_kinds.INDEXING)
+        indices = {first[0] for first in firsts if first and type(first[0]) is int}
+        unbound = any(op.name == "unbind" and len(op.results) == self.size for op in taken)
+        return unbound or indices >= set(range(self.size))
 
     @cached_property
     def looks_for_gaps(self) -> bool:
@@ -137,6 +153,10 @@ class Program:
             op for op in self.ops if op.name in op_kinds.EQUALITIES and len(set(op.operands)) < len(op.operands)
         )
         return any(op_kinds.NON_FINITE.search(op.name) for op in self.ops) or any(with_itself)
+
+    @cached_property
+    def takes_extents_from_data(self) -> bool:
+        return any(op.pinned for op in self.ops)
 
     def numbers_given_to(self, names: frozenset[str]) -> list[Any]:
         leaves = (leaf for op in self.ops if op.name in names for leaf in leaves_of((op.args, op.kwargs)))
@@ -170,6 +190,17 @@ def _cuts(op: Op, size: int, whole: int) -> bool:
         return False
     by_position = not any(value.shape for value in op.operands[1:])
     return by_position and any(shape[:1] == (size,) for shape, _ in op.results)
+
+
+def is_readable(constant: Tensor) -> bool:
+    """Whether its values go into the signature. A weight of zero hides what it multiplies, and equal class weights
+    hide their normaliser, until they change. On a GPU reading them would wait, so there a probe makes them up."""
+    return constant.is_cpu and 0 < constant.numel() <= _READABLE and not isinstance(constant, nn.Parameter)
+
+
+def _pattern(constant: Tensor) -> Hashable:
+    values = constant.detach().flatten().tolist()
+    return _magnitude(abs(values[0])) if len(values) == 1 else (len(set(values)) == 1, any(values))
 
 
 def _ones(shape: Any) -> tuple[bool, ...]:

@@ -50,6 +50,12 @@ class Replay(ABC):
     @abstractmethod
     def call(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
+    def operand(self, op: Op, value: Value) -> Any:
+        results = self._results.get(value.op)  # type: ignore[arg-type]
+        if results is None:
+            raise ValueError("it uses a tensor from another step")
+        return results[value.index] if value.index < len(results) else _ABSENT
+
     def done(self, op: Op, results: list[Any]) -> list[Any]:
         return results
 
@@ -76,10 +82,10 @@ class Replay(ABC):
 
         def given(leaf: Any) -> Any:
             if type(leaf) is not Number:
-                return self._result(leaf) if type(leaf) is Value else leaf
+                return self.operand(op, leaf) if type(leaf) is Value else leaf
             if (reading := readings[id(leaf)]) is None:
                 return leaf.value
-            size, factor, divided = self._result(reading[0]), *reading[1:]
+            size, factor, divided = self.operand(op, reading[0]), *reading[1:]
             return _ABSENT if size is _ABSENT else factor / size if divided else type(leaf.value)(factor * size)
 
         args, kwargs = substituted((op.args, op.kwargs), given)
@@ -96,12 +102,6 @@ class Replay(ABC):
         if op.name == "squeeze" and result.dim() + 1 == len(op.results[0][0]):
             result = result[None]  # this batch has one row where the real one had several
         return [result] if op.name == "tolist" else op_kinds.written_by(op.name, args, kwargs) or results_in(result)
-
-    def _result(self, value: Value) -> Any:
-        results = self._results.get(value.op)  # type: ignore[arg-type]
-        if results is None:
-            raise ValueError("it uses a tensor from another step")
-        return results[value.index] if value.index < len(results) else _ABSENT
 
     def _from_outside(self, outside: Outside) -> Tensor:
         if outside.key not in self._outside:

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import torch
+
 from dpadv.loop_check.graph import Batch, Number, Op, Taint, Value
-from dpadv.loop_check.python_flow import PythonFlow, is_literal
+from dpadv.loop_check.python_flow import PythonFlow
 from dpadv.loop_check.sites import calling_frame, site_of
+from dpadv.loop_check.source import is_literal
 
 _REMEMBERED, _MAX_READINGS = 16, 3
 _LARGEST_OFFSET = 8  # T - 1 is a size, but a count of the records seen so far is not
@@ -30,6 +33,9 @@ class Extent(int):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
+
+
+torch.serialization.add_safe_globals([int])  # so that a checkpoint which holds one still loads
 
 
 def is_live(number: Any) -> bool:
@@ -98,10 +104,10 @@ class SizesRead:
     def explain(self, number: float, batch: Batch, frame: FrameType, scales: bool) -> Number | None:
         """The ways in which `number` could come from a size. `scales` is for an operand of × or ÷."""
         sizes = [each for each in self._latest if (each[2] or scales) and each[1].own_taint == Taint(batch)]
-        if not sizes or not 0 < number < math.inf:
+        if not sizes or not 0 < number < math.inf or not (scales or any(number % size == 0 for size, *_ in sizes)):
             return None
         follows, literal = self._flow.reaches(frame), is_literal(number, frame)
-        if literal and not (follows and scales):
+        if literal and not follows:
             return None
         fits = [
             (leading, (value, *reading))

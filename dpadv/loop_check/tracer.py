@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,7 @@ class PrivateTensor(Tensor):
             return repr(plain(self))
 
     def __format__(self, spec: str) -> str:
-        with no_torch_functions():
-            return format(plain(self), spec)
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with no_torch_functions():
@@ -117,7 +117,7 @@ def _refuse_if_sealed(name: str, args: Any, kwargs: dict[str, Any]) -> object:
                     "runs for each example alone, but uses a tensor from the batch that was not passed as an "
                     "argument, so each example would see the others. Pass it as one, alone or in a dict, list or tuple"
                 )
-                raise PrivacyError(str(Fault(site_of(calling_frame()), reason)))
+                raise PrivacyError(str(value.taints[-1].fault or Fault(site_of(calling_frame()), reason)))
     return UNRELATED
 
 
@@ -135,7 +135,6 @@ class TracedCall:
         """Whether the call concerns a batch. It does if an operand does, or if `base` is given."""
         if self.name in op_kinds.OVERWRITES:
             self._forget_overwritten()
-        latest = latest if latest and latest.open else None
         taints = self._taints(latest) or ([base] if base else self._taints_by_python(latest))
         if not taints:
             return False
@@ -182,16 +181,24 @@ class TracedCall:
         if latest is None or self.name in op_kinds.READS or self.name in op_kinds.SIZES:
             return []
         leaves = leaves_of((self.args, self.kwargs))
-        if (latest.was_read or latest.columns) and latest.watcher.reads.reaches(frame := calling_frame()):
-            if any(isinstance(leaf, Tensor) and column_equal_to(leaf, latest) for leaf in leaves):
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        # Other ops' results are followed by their names. These may be kept where no name leads, as in a module.
+        stores = self.written or (latest.open and (not tensors or self.name in op_kinds.CONVERSIONS))
+        if (
+            stores
+            and (latest.was_read or latest.columns)
+            and self._uses_a_read(latest, leaves, frame := calling_frame())
+        ):
+            if any(column_equal_to(tensor, latest) for tensor in tensors):
                 return self._taints(latest)
-            if not any(isinstance(leaf, nn.Parameter) for leaf in leaves):
-                return [Taint(latest, fault=Fault(site_of(frame), CAME_BACK))]
-        return (
-            [Taint(latest)]
-            if any(type(leaf) is int and latest.watcher.sizes.is_length(leaf) for leaf in leaves)
-            else []
-        )
+            if not any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+                return [Taint(latest, private=True, fault=Fault(site_of(frame), CAME_BACK))]
+        sized = latest.open and any(type(leaf) is int and latest.watcher.sizes.is_length(leaf) for leaf in leaves)
+        return [Taint(latest)] if sized else []
+
+    @staticmethod
+    def _uses_a_read(latest: Batch, leaves: list[Any], frame: FrameType) -> bool:
+        return any(map(latest.watcher.floats.explain, leaves)) or bool(latest.watcher.reads.reaches(frame))
 
     def finish(self, result: Any) -> Any:
         if self.name in op_kinds.READS:
@@ -233,10 +240,13 @@ class TracedCall:
         if self.taint.private:
             batch.was_read = True
             batch.watcher.reads.note_read(self.frame)
+            batch.watcher.floats.note(result)
         source = next(iter(self.known.values()))
+        if not batch.open or batch.size is None:  # with no loader, nothing would ever let go of them
+            return
         if self.op and len(source.shape) == 1:  # lengths, say, which may go to the model as a list
             batch.columns[id(result)] = result, Value(self.op, 0, self.taint)
-        elif not batch.open or not isinstance(result, np.ndarray):
+        elif not isinstance(result, np.ndarray):
             return
         batch.lent.append((result, result.copy(), source, self.site))
 
@@ -245,11 +255,17 @@ class TracedCall:
             return result
         batch, whole = self.taint.batch, isinstance(result, torch.Size)
         batch.watcher.sizes.note_read(self.frame)
-        extents = []
+        source, is_batch_size = self.op.operands[0].op, not whole and result == batch.size
+        if source and source.name in op_kinds.SHAPED_BY_VALUES and self.taint.private and not is_batch_size:
+            batch.watcher.reads.note_read(self.frame)  # len(y.unique()) is a statistic
+        extents, sizes = [], batch.watcher.sizes
         for index, size in enumerate(result if whole else [result]):
-            extents.append(Extent.of(size, Value(self.op, index, Taint(batch))))
             first = index == 0 if whole else self.name == "__len__" or self.args[1:] == (0,)
-            batch.watcher.sizes.note(size, extents[-1].value, leading=first or size == batch.size)
+            # One that cannot vary stays a plain int, which anything can save.
+            if first or batch.padded or not batch.size or size % batch.size == 0 or sizes.is_length(size):
+                size = Extent.of(size, Value(self.op, index, Taint(batch)))
+                sizes.note(int(size), size.value, leading=first or size == batch.size)
+            extents.append(size)
         return torch.Size(extents) if whole else extents[0]
 
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from dpadv.loop_check import op_kinds
 from dpadv.loop_check.axes import Axis
 from dpadv.loop_check.draws import SharedDraws
-from dpadv.loop_check.graph import Op, Rows
-from dpadv.loop_check.made_up import Lineup, stand_in, widest
-from dpadv.loop_check.program import Guess, Program
+from dpadv.loop_check.graph import Op, Rows, Value
+from dpadv.loop_check.made_up import Lineup, Style, stand_in, widest
+from dpadv.loop_check.program import Guess, Program, is_readable
 from dpadv.loop_check.replay import Replay
 from dpadv.loop_check.trees import substituted
 
@@ -67,9 +67,14 @@ class Trial(Replay):
             else:
                 rows = self.lineup.values(made, rows.shape[1:], -self._outsiders)
             made = axis.joined(rows)
-        elif made.is_floating_point() and not (tensor.is_cpu and made.numel() == 1) and not made.any():
-            made.fill_(0.5)  # it may not stay zero, and would hide whatever it multiplies
+        elif not is_readable(tensor) and made.numel() and (made == made.flatten()[0]).all():
+            varied = Lineup(Style("unit"), 1, (0,)).values(made, made.shape, -self._outsiders)[0]
+            made = varied if made.numel() > 1 or not made.any() else made
         return made.requires_grad_(tensor.requires_grad and not isinstance(tensor, nn.Parameter))
+
+    def operand(self, op: Op, value: Value) -> Any:
+        # A length that the batch sets is a matter of padding, which is tried on real records.
+        return op.pinned[value] if value in op.pinned else super().operand(op, value)
 
     def call(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         self._running = self._draws.caller = op

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from dpadv.internals import DefaultDeviceMode, function_modes, no_torch_functions, set_function_modes
 from dpadv.loop_check.collation import Collated, parts_of, shape_of
 from dpadv.loop_check.graph import Batch, Fault, Op, Rows, Taint, Value, forget
+from dpadv.loop_check.op_kinds import is_write
 from dpadv.loop_check.operands import tracked
 from dpadv.loop_check.python_flow import PythonFlow
+from dpadv.loop_check.recent_reads import RecentReads
 from dpadv.loop_check.sizes import SizesRead
 from dpadv.loop_check.tracer import UNRELATED, mark, trace
 from dpadv.scope import LoopMode
@@ -31,10 +33,13 @@ class Watcher(LoopMode):
         super().__init__()
         self.latest: Batch | None = None  # the batch that the loop touched last
         self.reads = PythonFlow(self._holds_records)
+        self.floats = RecentReads()
         self.sizes = SizesRead(_may_hold_values)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = trace(func, args, kwargs or {}, self) if self.active else UNRELATED
+        # After the step, as in an evaluation, only a write can bring a value from the batch into another tensor.
+        follows = self.active and self.latest and (self.latest.open or is_write(getattr(func, "__name__", "")))
+        result = trace(func, args, kwargs or {}, self) if follows else UNRELATED
         return func(*args, **kwargs or {}) if result is UNRELATED else result
 
     @contextmanager

@@ -319,6 +319,28 @@ def test_a_half_done_batch_is_dropped():
     oracle.assert_same({name: 12 * param.grad for name, param in plain.named_parameters()}, expected, 1e-5)
 
 
+def test_the_rest_of_a_batch_is_refused_after_a_part_has_failed():
+    engine = PrivacyEngine()
+    model, optimizer, loader = private(batch_size=48, engine=engine)
+    with BatchMemoryManager(data_loader=loader, max_physical_batch_size=16, optimizer=optimizer) as parts:
+        first, second, third = parts
+        train(model, optimizer, [first])
+        with pytest.raises(PrivacyError, match="several records"):
+            train(model, optimizer, [second], loss=lambda m, x, y: classify(m, x / x.max(), y))
+        with pytest.raises(PrivacyError, match="earlier part"):
+            train(model, optimizer, [third])
+        train(model, optimizer, parts)
+    assert len(engine.accountant) == 1
+
+
+def test_two_batches_that_were_read_ahead_cannot_share_a_step():
+    model, optimizer, loader = private(poisson_sampling=False)
+    for batch in list(loader)[:2]:
+        classify(model, *batch).backward()
+    with pytest.raises(PrivacyError, match="count twice"):
+        optimizer.step()
+
+
 def test_grad_scaler_is_refused():
     model, optimizer, loader = private()
     scaler = torch.amp.GradScaler("cpu")

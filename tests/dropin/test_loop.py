@@ -3,6 +3,7 @@
 import collections
 import gc
 import os
+import pickle
 
 import opacus
 import pytest
@@ -146,6 +147,25 @@ def test_the_parts_work_without_an_engine():
     optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
     with pytest.raises(PrivacyError, match="no private model"):
         optimizer.step()
+
+
+def test_the_model_may_be_wrapped_after_the_optimizer_is_made():
+    plain = mlp()
+    optimizer = DPOptimizer(optim.SGD(plain.parameters()), noise_multiplier=0, max_grad_norm=1, expected_batch_size=4)
+    loss = classify(GradSampleModule(plain), *records(4).tensors)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    assert plain[0].weight.grad.any()
+
+
+def test_a_copy_of_a_private_loader_is_another_runs():
+    model, optimizer, loader = private()
+    train(model, optimizer, loader)
+    twin = pickle.loads(pickle.dumps(loader))
+    with pytest.raises(PrivacyError, match="did not hand out"):
+        train(model, optimizer, twin)
+    train(*private(loader=twin))
 
 
 ADAPTIVE = {

@@ -304,6 +304,55 @@ def through_a_dict(m, x, y):
     return ce(m(x - stats["mean"]), y)
 
 
+@coupled("(x - low)")
+def through_map(m, x, y):
+    low, high = map(float, (x.min(), x.max()))
+    return ce(m((x - low) / high), y)
+
+
+@coupled("x / spread[0]")
+def through_an_array(m, x, y):
+    spread = np.zeros(1)
+    spread[0] = x.std()
+    return ce(m(x / spread[0]), y)
+
+
+@coupled("scaler.scale_")
+def through_a_fitted_scaler(m, x, y):
+    scaler = StandardScaler()
+    scaler.fit(x.numpy())
+    return ce(m(x / torch.from_numpy(scaler.scale_).float()), y)
+
+
+@coupled("attack(m, x, y)")
+def through_an_attacks_radius(m, x, y):
+    attack = PGD(radius=0.1 * x.std().item(), step_size=0.1, steps=1)
+    return ce(m(attack(m, x, y)), y)
+
+
+@coupled("row / spread")
+def through_a_closure(m, x, y):
+    spread = x.std().item()
+    return ce(m(per_example(lambda row: row / spread)(x)), y)
+
+
+def push(log, value):
+    log.append(value)
+
+
+@coupled("log[-1]")
+def through_a_helpers_list(m, x, y):
+    log = []
+    push(log, x.std().item())
+    return ce(m(x / (log[-1] + 1e-8)), y)
+
+
+@coupled("classes")
+def through_the_number_of_classes_present(m, x, y):
+    classes = len(y.unique())
+    return ce(m(x), y, label_smoothing=0.3 / classes)
+
+
 # Sound
 
 
@@ -498,6 +547,18 @@ def logging_everywhere(m, x, y):
     return loss + BETA / 7 * logits.square().sum() / len(x)
 
 
+def loss_and_next_step(logits, y, step):
+    return ce(logits, y).item(), step + 1
+
+
+@sound
+def warm_up_counted_beside_the_log(m, x, y):
+    logits, history = m(x), []
+    logged, step = loss_and_next_step(logits, y, 2)
+    history.append(logged)
+    return ce(logits, y) * (step / 7) * (len(history) / 3)
+
+
 @sound
 def round_trip_through_a_list(m, x, y):
     return ce(m(x), torch.tensor(y.tolist()))
@@ -569,6 +630,18 @@ def fakes_from_torch(m, x, y):
 @random
 def fakes_from_numpy(m, x, y):
     return against_fakes(m, x, Variable(torch.FloatTensor(np.random.normal(0, 1, (x.shape[0], 24)))))
+
+
+@random
+def draws_as_wide_as_the_batch_is_long(m, x, y):
+    return against_fakes(m, x, torch.randn(len(x), 24))
+
+
+@random
+def cut_out_of_each_row(m, x, y):
+    for row in range(len(x)):
+        x[row, np.random.randint(6)] = 0
+    return ce(m(x), y)
 
 
 @random

@@ -37,6 +37,25 @@ def sorted_with_lengths(rows):
     return *padded(rows), [len(ids) for ids, _ in rows]
 
 
+def cut_to_the_shortest(rows):
+    shortest = min(len(ids) for ids, _ in rows)
+    return padded([(ids[:shortest], label) for ids, label in rows])
+
+
+def padded_to_ten(rows):
+    return padded([(F.pad(ids, (0, 10 - len(ids))), label) for ids, label in rows])
+
+
+def masked_up_to_the_longest(m, ids, y):
+    lengths = (ids > 0).sum(1)
+    mask = torch.arange(lengths.max()) < lengths[:, None]
+    return ce((m(ids) * mask[..., None]).sum(1) / lengths[:, None], y)
+
+
+def trimmed_to_the_longest(m, ids, y):
+    return ce(m(ids[:, : (ids > 0).sum(1).max()]).mean(1), y)
+
+
 def net(forward):
     return zoo.Net(forward, table=nn.Embedding(9, 9), lstm=nn.LSTM(9, 9, batch_first=True), head=nn.Linear(9, 3))
 
@@ -83,6 +102,9 @@ CASES = {
         padded,
         True,
     ),
+    "cut to the shortest": (masked_mean, classify, cut_to_the_shortest, True),
+    "trimmed in the loop": (tokens, trimmed_to_the_longest, padded_to_ten, True),
+    "mask up to the longest": (tokens, masked_up_to_the_longest, padded, False),
     "masked mean": (masked_mean, classify, padded, False),
     "ignored tokens": (tokens, next_token, padded, False),
     "packed": (packed, lambda m, ids, y, lengths: ce(m(ids, lengths), y), sorted_with_lengths, False),

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from dpadv import PrivacyError
+from dpadv import PrivacyEngine, PrivacyError
 from tests import oracle
 from tests.dropin.setting import classify, clipped_sum, influence, mlp, private, records, train
 from tests.loop_check.loops import COUPLED, RANDOM, SOUND
@@ -42,6 +42,14 @@ def test_sound_loops_run_through_poisson_batches(name):
     before = oracle.flat(model.parameters())
     train(model, optimizer, loader, loss=(SOUND | RANDOM)[name])
     assert not torch.equal(oracle.flat(model.parameters()), before)
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_draws_are_not_confused_when_the_batch_is_as_long_as_they_are_wide(name):
+    engine = PrivacyEngine()
+    for size in (3, 6, 24):
+        train(*private(dataset=records(size), batch_size=size, engine=engine), loss=RANDOM[name])
+    assert len(engine.accountant) == 3
 
 
 @pytest.mark.parametrize("name", ["scaled_by_the_maximum", "standardised", "through_item"])

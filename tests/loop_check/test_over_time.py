@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import io
 import itertools
 import pickle
 from unittest import mock
@@ -36,13 +37,23 @@ def mixing_from_one_to_less(m, x, y, late):
     return classify(m, share * x + (1 - share) * x.flip(0), y)
 
 
+def class_weights_that_were_equal(m, x, y, late):
+    return ce(m(x), y, torch.tensor([5.0 if late else 1.0, 1.0, 1.0]))
+
+
 def another_branch(m, x, y, late):
     return classify(m, x / x.max() if late else x, y)
 
 
 @pytest.mark.parametrize(
     ("loop", "turn"),
-    [(weighted_by_a_number, 500), (weighted_by_a_tensor, 9), (mixing_from_one_to_less, 9), (another_branch, 9)],
+    [
+        (weighted_by_a_number, 500),
+        (weighted_by_a_tensor, 9),
+        (mixing_from_one_to_less, 9),
+        (class_weights_that_were_equal, 9),
+        (another_branch, 9),
+    ],
 )
 def test_a_loop_that_turns_coupled_is_caught_at_that_step(loop, turn):
     engine, steps = PrivacyEngine(), itertools.count()
@@ -136,6 +147,33 @@ def test_a_statistic_from_a_pass_over_the_private_loader_is_refused():
         train(model, optimizer, loader, loss=lambda m, x, y: classify(m, x - mean, y))
 
 
+@pytest.mark.parametrize("after_the_step", [False, True])
+def test_a_running_mean_of_values_that_were_read_is_refused(after_the_step):
+    model, optimizer, loader = private(dataset=records(200), batch_size=50)
+    state = [torch.zeros(())]
+    with pytest.raises(PrivacyError, match="left the batch"):
+        for x, y in loader:
+            classify(model, x - state[0], y).backward()
+            if after_the_step:
+                optimizer.step()
+            mean = state[0]
+            mean.mul_(0.5).add_(0.5 * x.mean().item())
+            if not after_the_step:
+                optimizer.step()
+
+
+def test_a_slice_is_checked_again_once_a_batch_is_longer_than_it():
+    model, optimizer, loader = private(batch_size=48)
+
+    def first_thirty(m, x, y):
+        return ce(m(x), y, reduction="none")[:30].sum() / len(x)
+
+    with dpadv.BatchMemoryManager(data_loader=loader, max_physical_batch_size=24, optimizer=optimizer) as halves:
+        train(model, optimizer, halves, loss=first_thirty)
+    with pytest.raises(PrivacyError, match="position"):
+        train(model, optimizer, loader, loss=first_thirty)
+
+
 class Scaled(nn.Linear):
     scale = 1.0
 
@@ -195,6 +233,18 @@ def test_a_batch_that_is_cut_by_hand_is_checked_before_the_cut_too():
     in_halves(lambda x: x / 2)
     with pytest.raises(PrivacyError, match="several records"):
         in_halves(lambda x: x / x.max())
+
+
+@pytest.mark.parametrize(
+    "part", [lambda x, y, row: (x[row : row + 1] / x.max(), y[row : row + 1]), lambda x, y, row: (x[:1], y[:1])]
+)
+def test_a_part_that_is_cut_by_hand_uses_its_own_rows_once(part):
+    model, optimizer, loader = private(batch_size=48)
+    with pytest.raises(PrivacyError, match="part of the batch"):
+        for x, y in loader:
+            for row in range(2):
+                optimizer.signal_skip_step()
+                train(model, optimizer, [part(x, y, row)])
 
 
 def test_a_function_as_criterion_is_checked_or_in_a_ghost_mode_runs_alone():
@@ -272,6 +322,9 @@ def test_nothing_is_left_behind_when_the_loop_is_left():
         seen = x.size(0), x.shape
         assert len(function_modes()) == 1
         break
+    torch.save({"seen": seen}, file := io.BytesIO())
+    file.seek(0)
+    assert torch.load(file, weights_only=True) == {"seen": (40, (40, 6))}
     assert not function_modes() and type(torch.ones(len(x))) is torch.Tensor
     restored = pickle.loads(pickle.dumps((seen, x)))
     assert restored[0] == (40, (40, 6)) and type(restored[0][0]) is int and type(restored[1]) is torch.Tensor

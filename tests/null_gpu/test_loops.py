@@ -54,7 +54,8 @@ class Noting(DispatchMode):
         self.read, self.words, self.seen = read, words, []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(word in op.name() for word in self.words):
+        on_gpu = any(isinstance(arg, torch.Tensor) and arg.is_cuda for arg in args)
+        if on_gpu and any(word in op.name() for word in self.words):
             self.seen.append((op.name(), self.read()))
         return op(*args, **kwargs or {})
 
