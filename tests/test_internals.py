@@ -8,6 +8,7 @@ import torch
 
 import dpadv
 from dpadv import internals
+from dpadv_kernels.registry import can_read
 
 
 def test_stepping_out_of_vmap_gives_the_whole_batch():
@@ -189,3 +190,13 @@ def test_a_tensors_gradient_hooks_are_listed():
     assert internals.gradient_hooks(x) == []
     x.register_hook(print)
     assert internals.gradient_hooks(x) == [print]
+
+
+def test_a_dispatch_mode_is_known_to_be_recording():
+    class Passing(internals.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    with Passing():
+        assert not can_read(torch.ones(1))
+    assert can_read(torch.ones(1))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from dpadv.dropin.arguments import like_mapping
-from dpadv.loop_check.collation import Collated, Records, check_collate, collate_copies
+from dpadv.loop_check.collation import CheckedCollate, Collated, Records, collate_copies
 from dpadv.privacy.randomness import generator_states, secret_rng
 from dpadv.scope import without_loop_modes
 
@@ -21,7 +21,7 @@ class Job(NamedTuple):
     indices: list[int]
     last: bool  # of its logical batch
     key: bytes
-    collate_trials: int  # how many times to try the collate function on a record beside others; 0 to trust it
+    check_collate: bool
     draws: bool  # whether to watch the global generators; once it is done, whether it used them
 
 
@@ -33,6 +33,7 @@ class Fetch(Dataset[Any]):
 
     def __init__(self, records: Any, collate: Callable[[list[Any]], Any]) -> None:
         self._records, self._collate = records, collate
+        self._checked = CheckedCollate(self._join)
 
     def __getitem__(self, job: Job) -> Fetched:
         if type(self._records) is TensorDataset and self._collate is default_collate:  # no code of the user's runs
@@ -48,9 +49,9 @@ class Fetch(Dataset[Any]):
         records = self._read(job.indices or [0])
         if not job.indices:
             return Collated.stacked(_emptied(*(collate_copies(self._join, records * n) for n in (1, 2))))
-        if (self._collate is default_collate and not self._reads_whole_batches) or not job.collate_trials:
+        if (self._collate is default_collate and not self._reads_whole_batches) or not job.check_collate:
             return Collated.stacked(self._join(records))
-        return check_collate(self._join, records, job.key, job.collate_trials)
+        return self._checked(records, job.key)
 
     def records_of(self, job: Job) -> Records:
         """The job's key gives the same records again, random transforms included."""

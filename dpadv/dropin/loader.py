@@ -20,7 +20,6 @@ from dpadv.privacy.mechanism import world
 from dpadv.privacy.randomness import Secrets
 from dpadv.privacy.sampling import poisson_sample, secret_permutation
 
-_FIRST_COLLATE_TRIALS = 8  # for an epoch's first batch, so that a collate function which mixes only at times is caught
 _WORKER_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -90,8 +89,7 @@ class _Jobs:
             parts = self.loader.physical_batches_for(max(len(indices), self.loader.largest_batch()))
             for part in range(parts):
                 rows = indices[part * len(indices) // parts : (part + 1) * len(indices) // parts]
-                trials = 0 if run.check is None else 1 if step or part else _FIRST_COLLATE_TRIALS
-                yield Job(rows, part == parts - 1, secrets.key("fetch", step, part), trials, run.keys.seeded)
+                yield Job(rows, part == parts - 1, secrets.key("fetch", step, part), bool(run.check), run.keys.seeded)
 
 
 class DPDataLoader(PrivateLoader):

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dpadv.dropin.keys import RunKeys
-from dpadv.dropin.private_model import check_loss_reduction, private_model_of, private_models_of
+from dpadv.dropin.private_model import PrivateModel, check_loss_reduction, private_model_of
 from dpadv.dropin.run import PrivateRun
 from dpadv.gradients import ExampleGradients, PrivacyError
 from dpadv.loop_check.check import refuse_private_state
@@ -69,8 +69,8 @@ class DPOptimizer(Optimizer):
         self.run = PrivateRun(RunKeys(generator, self.params), check_loop=check_loop)
         if data_loader is not None:
             self.run.take_in_loader(data_loader)
-        self._models: list[Any] = []
-        self._take_in_models()
+        self._models: list[PrivateModel] = []
+        self._take_in_models(self.params)
         self.step_hook: Callable[[DPOptimizer], None] | None = None
         self._skips: deque[bool] = deque()
         self._drop_partial_sum()
@@ -102,7 +102,7 @@ class DPOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         with plain_calls():
-            self._take_in_models()
+            self._take_in_models(self.params)
             self.run.discard_gradients()
             self.original_optimizer.zero_grad(set_to_none)
 
@@ -139,21 +139,22 @@ class DPOptimizer(Optimizer):
             self._release((self.expected_batch_size or 1) * batches)
         return batches > 0
 
-    def _take_in_models(self) -> None:
-        for model in private_models_of(self.params):
+    def _take_in_models(self, params: list[Tensor]) -> set[Tensor]:
+        """Returns the parameters that no private model guards."""
+        owners = {param: private_model_of(param) for param in params}
+        for model in filter(None, dict.fromkeys(owners.values())):
             self.run.take_in_model(model)
             self._models += [] if model in self._models else [model]
+        return {param for param, owner in owners.items() if owner is None}
 
     def _check_models(self, params: list[Tensor]) -> None:
-        self._take_in_models()
-        if unguarded := {param for param in params if private_model_of(param) is None}:
-            # One that was frozen until now has had no forward pass to guard it.
-            live = (model for model in self._models if model.is_private)
-            if unguarded.difference(*(model.module.parameters() for model in live)):
-                raise PrivacyError(
-                    "The optimizer trains a parameter that is in no private model, so its gradient cannot be clipped. "
-                    "Make it part of the module that goes to make_private or GradSampleModule."
-                )
+        # One that was frozen until now has had no forward pass to guard it.
+        unguarded, live = self._take_in_models(params), (model for model in self._models if model.is_private)
+        if unguarded and unguarded.difference(*(model.module.parameters() for model in live)):
+            raise PrivacyError(
+                "The optimizer trains a parameter that is in no private model, so its gradient cannot be clipped. "
+                "Make it part of the module that goes to make_private or GradSampleModule."
+            )
         for model in filter(lambda model: model.is_private, self._models):
             if model.loss_reduction != self.loss_reduction:
                 raise PrivacyError("The model and the optimizer were given different values of loss_reduction.")

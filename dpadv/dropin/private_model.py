@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -24,7 +24,7 @@ class PrivateModel:
         check_loss_reduction(loss_reduction)
         patched = (vars(layer).get("forward") for layer in module.modules())
         earlier = [patch.owner for patch in patched if isinstance(patch, PrivateForward)]
-        for other in {*earlier, *private_models_of(module.parameters())}:
+        for other in {*earlier, *filter(None, map(private_model_of, module.parameters()))}:
             other.remove()  # type: ignore[attr-defined]
         self.module, self.loss_reduction, self.recording = module, loss_reduction, True
         self.run = PrivateRun()
@@ -75,10 +75,6 @@ class _Guard:
 
 def private_model_of(param: Tensor) -> PrivateModel | None:
     return next((hook.model() for hook in gradient_hooks(param) if isinstance(hook, _Guard)), None)
-
-
-def private_models_of(params: Iterable[Tensor]) -> list[PrivateModel]:
-    return list(filter(None, dict.fromkeys(map(private_model_of, params))))
 
 
 def check_loss_reduction(loss_reduction: str) -> None:

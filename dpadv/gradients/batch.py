@@ -11,6 +11,7 @@ from torch import Tensor
 
 import dpadv_kernels as kernels
 from dpadv.gradients.forms import Dense, Form, Standardised
+from dpadv_kernels.precision import without_autocast
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class ExampleGradients:
         dtype = torch.float64 if all(param.dtype == torch.float64 for param in params) else torch.float32
         rows = [torch.zeros(self.size, dtype=dtype, device=params[0].device)] * len(params)
         dense, structured = _by_launch(params, [self.forms.get(param) for param in params])
-        with torch.autocast(params[0].device.type, enabled=False):
+        with without_autocast(params[0].device.type):
             for places, grads in dense:
                 for place, row in zip(places, kernels.dense_sq_norms(grads).to(rows[0]), strict=True):
                     rows[place] = row
@@ -45,7 +46,7 @@ class ExampleGradients:
                 forms[place], targets[place] = form.inner, form.blank_sum(sums[place])
                 standardised.append((place, form))
         dense, structured = _by_launch(params, forms)
-        with torch.autocast(params[0].device.type, enabled=False):
+        with without_autocast(params[0].device.type):
             for places, grads in dense:
                 out = [targets[place] for place in places]
                 # Stacked, because indexing with a list would copy it to the device and wait.
@@ -59,7 +60,7 @@ class ExampleGradients:
         """The gradients of one parameter, [B, *param.shape]."""
         if param not in self.forms:
             return param.new_zeros(self.size, *param.shape)
-        with torch.autocast(param.device.type, enabled=False):
+        with without_autocast(param.device.type):
             grads = self.forms[param].dense()
         return grads.to(param.dtype).contiguous()
 

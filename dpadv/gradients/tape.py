@@ -21,6 +21,7 @@ from dpadv.gradients.standardisation import Formula, Tracer
 from dpadv.internals import version, view_base, will_execute
 from dpadv.scope import plain_calls
 from dpadv_kernels import Jacobian
+from dpadv_kernels.precision import without_autocast
 
 # From the output gradient and the saved tensors to (weight, its per-example gradient).
 Recorder = Callable[..., Iterator[tuple[Tensor, Form]]]
@@ -129,7 +130,7 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if grad is not None and ctx.part.call.is_wanted():
-            with torch.autocast(grad.device.type, enabled=False):
+            with without_autocast(grad.device.type):
                 for weight, form in ctx.recorder(grad, *ctx.saved_tensors):
                     ctx.part.keep(weight, form)
         return grad if ctx.needs_input_grad[0] else None, *[None] * (len(ctx.needs_input_grad) - 1)
@@ -201,7 +202,7 @@ def gradients_of(calls: Sequence[Call], size: int) -> ExampleGradients:
     """Add up the calls, in each of which row b is the same record."""
     uses: dict[Tensor, list[Form]] = defaultdict(list)
     jacobians: dict[tuple[int, Formula], Jacobian] = {}
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with torch.no_grad(), without_autocast("cpu"), without_autocast("cuda"):
         for call in calls:
             pieces = defaultdict(list)
             for part in call.passes:

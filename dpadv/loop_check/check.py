@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dpadv.gradients import PrivacyError, SlowPathWarning
 from dpadv.internals import own_buffers, own_parameters
-from dpadv.loop_check.graph import EARLIER_BATCH, Batch, Fault, Outside, alias_of
+from dpadv.loop_check.graph import EARLIER_BATCH, Batch, Fault, Outside, is_private
 from dpadv.loop_check.opaque import Traced
 from dpadv.loop_check.operands import CAME_BACK, UNSEEN
 from dpadv.loop_check.padding import Piece, gradients_alone, padding_matters
@@ -112,8 +112,7 @@ def refuse_private_state(model: nn.Module, watcher: Watcher) -> None:
     fields = watcher.reads.fields()
     for layer in model.modules():
         tensors = (*own_parameters(layer).items(), *own_buffers(layer).items())
-        values = ((name, alias_of(tensor)) for name, tensor in tensors if tensor is not None)
-        found = [name for name, value in values if value and any(taint.private for taint in value.taints)]
+        found = [name for name, tensor in tensors if tensor is not None and is_private(tensor)]
         if fields:
             code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
             found += fields.intersection([*vars(layer), *own_buffers(layer)], code.co_names if code else ())

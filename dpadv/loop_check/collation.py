@@ -22,6 +22,8 @@ UNSTACKED = (
     "gives a separate tensor for each record, and what the loop then does with them cannot be checked. Stack or pad "
     "them when collating"
 )
+_LONGEST_RECORD = 8  # a longer list of numbers is one field, such as a text's tokens
+_FIRST_TRIALS = 8  # for a function that draws, and so may mix records only at times
 _COMPANIONS = 3
 _FAR = 3.0
 
@@ -73,10 +75,41 @@ def collate_copies(collate: Collate, records: Sequence[Any]) -> Any:
     return collate([_rebuilt(record, record, lambda own, _: own) for record in records])
 
 
-def check_collate(collate: Collate, records: list[Any], key: bytes, trials: int) -> Collated:
-    """Collate `records`, and find out what the function does with them."""
-    smallest, largest = min(records, key=record_size), max(records[::-1], key=record_size)
+class CheckedCollate:
+    """Collates records, and finds out what the function does with them."""
 
+    def __init__(self, collate: Collate) -> None:
+        self._collate = collate
+        self._stacks: Collated | None = None  # what was found the last time, if it only stacked its records
+        self._trials = _FIRST_TRIALS
+
+    def __call__(self, records: list[Any], key: bytes) -> Collated:
+        sizes = list(map(record_size, records))
+        if (known := self._stacks) and min(sizes) == max(sizes):
+            # It is then enough that it draws nothing, and that one record comes out as it would alone.
+            before, one = generator_states(), parts_of(collate_copies(self._collate, records[:1]))
+            real = parts_of(batch := collate_copies(self._collate, records))
+            if generator_states() == before and _stacked_as(known, one, real):
+                return known._replace(batch=batch)
+        ends = records[sizes.index(min(sizes))], records[::-1][sizes[::-1].index(max(sizes))]
+        found, draws = _tried(self._collate, records, *ends, key, self._trials)
+        self._trials = 1 if draws else self._trials
+        self._stacks = None if found.faults or found.padded or draws else found._replace(batch=None)
+        return found
+
+
+def _stacked_as(known: Collated, one: list[Any], real: list[Any]) -> bool:
+    if not len(one) == len(real) == len(known.dims):
+        return False
+    return all(
+        _same_rows(*found) and not _changed(*found) for found in zip(one, real, known.dims.values(), strict=True)
+    )
+
+
+def _tried(
+    collate: Collate, records: list[Any], smallest: Any, largest: Any, key: bytes, trials: int
+) -> tuple[Collated, bool]:
+    """The batch, and whether the function draws random numbers."""
     before = generator_states()
     one, two = (parts_of(collate_copies(collate, [smallest] * count)) for count in (1, 2))
     draws = generator_states() != before
@@ -96,9 +129,8 @@ def check_collate(collate: Collate, records: list[Any], key: bytes, trials: int)
         mixed |= {place for place, found in enumerate(zip(one, two, dims, strict=False)) if _changed(*found)}
     real = parts_of(batch := collate(records))
     if len(one) != len(two):
-        return Collated(
-            batch, dict.fromkeys(range(len(real))), dict.fromkeys(range(len(real)), UNSTACKED), set(), False
-        )
+        places = range(len(real))
+        return Collated(batch, dict.fromkeys(places), dict.fromkeys(places, UNSTACKED), set(), False), draws
     # The largest too, because a batch may be cut to its shortest record.
     alone = (one, parts_of(collate_copies(collate, [largest])))
     padded = {
@@ -107,33 +139,36 @@ def check_collate(collate: Collate, records: list[Any], key: bytes, trials: int)
     shared = {place for place, dim in enumerate(dims) if dim is None} - padded
     constants = {place for place in shared - mixed if _same(real[place], one[place])}
     faults = dict.fromkeys(mixed | (shared - constants), MIXES)
-    return Collated(batch, dict(enumerate(dims)), faults, constants, bool(padded))
+    return Collated(batch, dict(enumerate(dims)), faults, constants, bool(padded)), draws
 
 
 def record_size(record: Any) -> int:
-    if isinstance(record, Tensor | np.ndarray):
-        return int(np.prod(record.shape))
-    if isinstance(record, Mapping):
-        return sum(map(record_size, record.values()))
-    if isinstance(record, list | tuple):
-        return (
-            len(record)
-            if record and isinstance(record[0], int | float) and len(record) > 8
-            else sum(map(record_size, record))
-        )
+    if isinstance(record, int | float):
+        return 1
+    if isinstance(record, tuple | list):
+        is_column = len(record) > _LONGEST_RECORD and isinstance(record[0], int | float)
+        return len(record) if is_column else sum(map(record_size, record))
+    if isinstance(record, Tensor):
+        return record.numel()
+    if isinstance(record, np.ndarray):
+        return record.size
     if isinstance(record, str | bytes):
         return len(record)
+    if isinstance(record, Mapping):
+        return sum(map(record_size, record.values()))
     return record_size(vars(record)) if hasattr(record, "__dict__") and not callable(record) else 1
 
 
 def _rebuilt(record: Any, other: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """`record` in fresh containers, with `combine` applied to each value and its counterpart in `other`."""
+    if isinstance(record, int | Tensor):
+        return combine(record, other)
     if isinstance(record, Mapping):
         twin: Any = copy.copy(record)
         for name, value in record.items():
             twin[name] = _rebuilt(value, other.get(name, value) if isinstance(other, Mapping) else value, combine)
         return twin
-    if type(record) is list and record and isinstance(record[0], int) and len(record) > 8:
+    if type(record) is list and record and isinstance(record[0], int) and len(record) > _LONGEST_RECORD:
         return list(record)
     if isinstance(record, list | tuple):
         others = other if isinstance(other, list | tuple) and len(other) == len(record) else record

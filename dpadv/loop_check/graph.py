@@ -195,6 +195,11 @@ def alias_of(tensor: Tensor) -> Value | None:
     return Value(None, 0, next(taints, None), aliases.memory)
 
 
+def is_private(tensor: Tensor) -> bool:
+    aliases = _aliases_of(tensor)
+    return bool(aliases and any(taint.private for value in aliases.by_place.values() for taint in value.taints))
+
+
 def forget(tensor: Tensor) -> None:
     """What the tensor's storage held is gone."""
     vars(tensor.untyped_storage()).pop(_ALIASES, None)

@@ -151,7 +151,7 @@ class Operands:
             return UNSEEN
         if any(map(batch.watcher.floats.explain, self._unexplained)):
             return CAME_BACK
-        if not self._unexplained and not self._has_settings:
+        if not (self._unexplained or self._has_settings) or not (batch.watcher.has_read or batch.columns):
             return None
         reaches = batch.watcher.reads.reaches(self._frame, into_functions=self._has_settings)
         if reaches is None:  # with no source to follow, anything that comes after a read may be from it

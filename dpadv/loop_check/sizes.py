@@ -106,7 +106,10 @@ class SizesRead:
         sizes = [each for each in self._latest if (each[2] or scales) and each[1].own_taint == Taint(batch)]
         if not sizes or not 0 < number < math.inf or not (scales or any(number % size == 0 for size, *_ in sizes)):
             return None
-        follows, literal = self._flow.reaches(frame), is_literal(number, frame)
+        literal = is_literal(number, frame)
+        if literal and number != 1 and not any(number % size == 0 or number * size == 1 for size, *_ in sizes):
+            return None
+        follows = self._flow.reaches(frame)
         if literal and not follows:
             return None
         fits = [

@@ -238,7 +238,7 @@ class TracedCall:
     def _note_read(self, result: Any) -> None:
         batch = self.taint.batch
         if self.taint.private:
-            batch.was_read = True
+            batch.was_read = batch.watcher.has_read = True
             batch.watcher.reads.note_read(self.frame)
             batch.watcher.floats.note(result)
         source = next(iter(self.known.values()))
@@ -257,7 +257,7 @@ class TracedCall:
         batch.watcher.sizes.note_read(self.frame)
         source, is_batch_size = self.op.operands[0].op, not whole and result == batch.size
         if source and source.name in op_kinds.SHAPED_BY_VALUES and self.taint.private and not is_batch_size:
-            batch.watcher.reads.note_read(self.frame)  # len(y.unique()) is a statistic
+            self._note_read(result)  # len(y.unique()) is a statistic
         extents, sizes = [], batch.watcher.sizes
         for index, size in enumerate(result if whole else [result]):
             first = index == 0 if whole else self.name == "__len__" or self.args[1:] == (0,)

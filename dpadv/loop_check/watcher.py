@@ -33,6 +33,7 @@ class Watcher(LoopMode):
         super().__init__()
         self.latest: Batch | None = None  # the batch that the loop touched last
         self.reads = PythonFlow(self._holds_records)
+        self.has_read = False
         self.floats = RecentReads()
         self.sizes = SizesRead(_may_hold_values)
 

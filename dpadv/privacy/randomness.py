@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpadv.internals import MERSENNE_WORDS, mersenne_state
+from dpadv.internals import MERSENNE_WORDS, mersenne_state, own_buffers, own_parameters
 from dpadv_kernels import keystream
 
 KEY_BYTES = 32
@@ -105,7 +105,9 @@ def generator_states(*devices: torch.device | str) -> tuple[object, ...]:
 
 def devices_of(model: nn.Module, *tensors: Tensor) -> list[torch.device]:
     """Every device whose generator a forward pass may draw from: a model can move its inputs, or span several."""
-    return list(dict.fromkeys(tensor.device for tensor in (*tensors, *model.parameters(), *model.buffers())))
+    stores = (store for layer in model.modules() for store in (own_parameters(layer), own_buffers(layer)))
+    held = (tensor for store in stores for tensor in store.values() if tensor is not None)
+    return list(dict.fromkeys(tensor.device for tensor in (*tensors, *held)))
 
 
 def _accelerators(devices: Iterable[torch.device | str]) -> list[torch.device]:

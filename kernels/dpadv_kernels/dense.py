@@ -90,4 +90,4 @@ def _sum_torch(grads: Sequence[Tensor], factors: Tensor, out: Sequence[Tensor]) 
                 bags = F.embedding_bag(source, rows, starts, mode="sum", per_sample_weights=weights)
                 target += (bags.sum(0) if len(bags) > 1 else bags).where(keep, 0).view(target.shape)
             else:
-                target += (weights @ drop_rows(rows, weights)).view(target.shape)
+                target += (weights @ drop_rows(weights, rows)[0]).view(target.shape)

@@ -51,12 +51,10 @@ def outer_weighted_sum(
 
 
 def _sum_torch(pair: Pair, factors: Tensor, out: Tensor) -> None:
-    a, g = (drop_rows(x, factors).to(out.dtype) for x in (pair.a, pair.g))
-    factors = factors.to(out.dtype).view(-1, *[1] * (a.ndim - 1))
-    if a.numel() < g.numel():
-        a *= factors
-    else:
-        g *= factors
+    factors = factors.to(out.dtype)
+    a, g = (x.to(out.dtype) for x in drop_rows(factors, pair.a, pair.g))
+    factors = factors.view(-1, *[1] * (a.ndim - 1))
+    a, g = (a * factors, g) if a.numel() < g.numel() else (a, g * factors)
     with full_precision(out.device):
         if pair.rows > LONGEST_RUN:  # the libraries would add all these rows in sequence
             for _, inputs, grads in matrix_chunks(replace(pair, a=a, g=g), out.dtype):

@@ -3,19 +3,25 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dpadv_kernels.registry import can_read
+
 
 def result_dtype(*tensors: Tensor) -> torch.dtype:
-    return functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.float32)
+    return functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors} - {torch.float32}, torch.float32)
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    """Entering torch.autocast takes as long as several small ops, so it is entered only to turn it off."""
+    return torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext()
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Switch off autocast, and the TF32 or bf16 shortcuts for fp32 products, which would round the operands."""
     backends: Any = torch.backends
     on_cuda = device.type == "cuda"
@@ -26,11 +32,16 @@ def full_precision(device: torch.device) -> Iterator[None]:
     if on_cuda:
         # cuDNN may convolve by FFT or Winograd, whose errors the allowance does not bound.
         changes.append((backends.cudnn, "enabled", False))
+    return _changed(changes, device) if changes else without_autocast(device.type)
+
+
+@contextmanager
+def _changed(changes: list[tuple[Any, str, Any]], device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, value in changes:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(without_autocast(device.type))
         yield
 
 
@@ -68,9 +79,11 @@ def round_to_tf32(x: Tensor) -> Tensor:
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def drop_rows(x: Tensor, factors: Tensor) -> Tensor:
-    """Return a copy of x with the rows whose factor is 0 zeroed, since 0 × inf is NaN."""
+def drop_rows(factors: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Return the tensors with the rows whose factor is 0 zeroed, since 0 × inf is NaN. They may be the same objects."""
+    if can_read(factors) and factors.all():
+        return list(tensors)
     # Clearing the bits is vectorised on a CPU. `masked_fill` is not, and measured 3 to 10 times slower.
-    bits = _INTEGERS[x.element_size()]
-    mask = (factors != 0).to(bits).neg_().view(-1, *[1] * (x.ndim - 1))
-    return (x.view(bits) & mask).view(x.dtype)
+    masks = {size: (factors != 0).to(_INTEGERS[size]).neg_() for size in {x.element_size() for x in tensors}}
+    pairs = ((x, masks[x.element_size()].view(-1, *[1] * (x.ndim - 1))) for x in tensors)
+    return [(x.view(mask.dtype) & mask).view(x.dtype) for x, mask in pairs]

@@ -18,3 +18,8 @@ def operator(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         return getattr(torch.ops.dpadv, name).default
 
     return register
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """Whether host code may branch on its values: that waits for no device, and no dispatch mode is recording."""
+    return tensor.is_cpu and not torch._C._len_torch_dispatch_stack()
