@@ -20,7 +20,7 @@ from dpadv.gradients.tape import Call, Tape, gradients_of
 from dpadv.loop_check.check import LoopCheck
 from dpadv.loop_check.graph import Batch, Taint
 from dpadv.loop_check.opaque import Traced
-from dpadv.loop_check.padding import Piece
+from dpadv.loop_check.padding import GroupGradients
 from dpadv.loop_check.watcher import Watcher
 from dpadv.privacy.key_context import step_context
 from dpadv.privacy.provenance import Custody
@@ -135,8 +135,8 @@ class PrivateRun:
             try:
                 if calls:
                     with plain_calls(sealed=True):
-                        for piece in self._checked(calls, size, batch, params):
-                            add(*piece)
+                        for group in self._checked(calls, size, batch, params):
+                            add(*group)
             finally:
                 if used_up:
                     batch.close()
@@ -170,7 +170,7 @@ class PrivateRun:
         loose, self._loose = self._loose, Batch(self.watcher, None)
         return Redeemed(loose, used_up=True, ends_logical_batch=True)
 
-    def _checked(self, calls: list[Call], size: int, batch: Batch, params: list[Tensor]) -> Iterator[Piece]:
+    def _checked(self, calls: list[Call], size: int, batch: Batch, params: list[Tensor]) -> Iterator[GroupGradients]:
         traced = [call.tag.traced for call in calls]
         if self.check and (unpadded := self.check.verify(traced, size, batch, params)):
             for call in calls:

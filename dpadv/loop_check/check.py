@@ -16,7 +16,7 @@ from dpadv.internals import own_buffers, own_parameters
 from dpadv.loop_check.graph import EARLIER_BATCH, Batch, Fault, Outside, is_private
 from dpadv.loop_check.opaque import Traced
 from dpadv.loop_check.operands import CAME_BACK, UNSEEN
-from dpadv.loop_check.padding import Piece, gradients_alone, padding_matters
+from dpadv.loop_check.padding import GroupGradients, gradients_alone, padding_matters
 from dpadv.loop_check.probe import probe
 from dpadv.loop_check.program import Guess, Program
 from dpadv.loop_check.watcher import Watcher
@@ -50,7 +50,9 @@ class LoopCheck:
     def __init__(self) -> None:
         self._passed: OrderedDict[Hashable, _Verdict] = OrderedDict()
 
-    def verify(self, calls: Sequence[Traced], size: int, batch: Batch, params: list[Tensor]) -> Iterator[Piece] | None:
+    def verify(
+        self, calls: Sequence[Traced], size: int, batch: Batch, params: list[Tensor]
+    ) -> Iterator[GroupGradients] | None:
         """Raises PrivacyError unless the gradients of these model calls treat each record alone.
 
         If only padding keeps them from that, it returns the gradients to use in their place.
@@ -90,7 +92,7 @@ class LoopCheck:
 
     def _without_padding(
         self, program: Program, guess: Guess, verdict: _Verdict, batch: Batch, params: list[Tensor]
-    ) -> Iterator[Piece] | None:
+    ) -> Iterator[GroupGradients] | None:
         if batch.records is None:
             raise PrivacyError(str(Fault(next(op.site for op in program.ops if op.pinned), _LENGTH_FROM_BATCH)))
         verdict.padded_steps += 1

@@ -29,10 +29,10 @@ _TRIED_RECORDS = 4
 _TOLERANCE = 1000  # in units of the dtype's rounding: 1e-4 in float32. A wrong "it matters" only costs time.
 _COARSEST = 0.03
 
-Piece = tuple[ExampleGradients, Tensor | None]  # and which of its rows are records, if not all are
+GroupGradients = tuple[ExampleGradients, Tensor | None]  # and which rows are records, if not all are
 
 
-def gradients_alone(program: Program, guess: Guess, source: Records) -> Iterator[Piece]:
+def gradients_alone(program: Program, guess: Guess, source: Records) -> Iterator[GroupGradients]:
     """The gradients of the batch's records, with no padding."""
     return _in_groups(program, guess, source, source.read(), None)
 
@@ -44,9 +44,9 @@ def padding_matters(program: Program, guess: Guess, source: Records, params: lis
     tried = [records[place * (len(records) - 1) // (count - 1)] for place in range(count)]
     draws = SharedDraws(0.9, {})
 
-    def total(pieces: Iterator[Piece]) -> list[Tensor]:
+    def total(groups: Iterator[GroupGradients]) -> list[Tensor]:
         sums = [widened(torch.zeros_like(param)) for param in params]
-        for grads, is_record in pieces:
+        for grads, is_record in groups:
             counted = torch.ones(grads.size) if is_record is None else is_record
             grads.add_weighted(params, counted.to(sums[0]).expand(len(params), -1), sums)
         return sums
@@ -61,7 +61,7 @@ def padding_matters(program: Program, guess: Guess, source: Records, params: lis
 
 def _in_groups(
     program: Program, guess: Guess, source: Records, records: list[Any], draws: SharedDraws | None
-) -> Iterator[Piece]:
+) -> Iterator[GroupGradients]:
     groups: dict[Any, list[Any]] = defaultdict(list)
     for place, record in enumerate(records):
         shapes = tuple(map(shape_of, parts_of(collate_copies(source.collate, [record]))))

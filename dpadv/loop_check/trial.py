@@ -52,7 +52,7 @@ class Trial(Replay):
         sample, shape, dim = op.func.sample, op.func.shape, op.func.dim
         if dim is None:
             return [Lineup(self.lineup.style, 1, (0,)).values(sample, shape, key)[0]]
-        # A part of the whole batch that the piece's program still uses must not pass for the piece.
+        # Where the loop cuts its batch, the whole batch's size must not pass for the part's.
         lineup = self.lineup if op.func.size == self.program.size else Lineup(self.lineup.style, self.rows + 5, ())
         made = lineup.values(sample, shape[:dim] + shape[dim + 1 :], key)
         return [made.movedim(0, dim).contiguous() if dim else made]
