@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ import dpadv
 from bench.measure import DEVICE, alternate, seconds
 from bench.sides import Step
 from bench.workloads import WORKLOADS
+from dpadv.scope import without_loop_modes
 
 _STEPS_AN_EPOCH = 20
 
@@ -45,10 +47,11 @@ def stepper(model: nn.Module, loader: DataLoader, check_loop: bool) -> Step:
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
     def step() -> None:
-        x, y = next(batches)
-        F.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        with nullcontext() if check_loop else without_loop_modes():  # the other side's loop is still open
+            x, y = next(batches)
+            F.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
 
     return step
 
@@ -71,7 +74,7 @@ def main() -> None:
         stepper(make_model(), loader, check_loop=True)()  # so that neither first step pays for imports
         steps = [stepper(make_model(), loader, check_loop) for check_loop in (False, True)]
         first = np.diff([seconds(step) for step in steps])[0]
-        times = 1e3 * np.array(alternate(steps, budget=15))
+        times = 1e3 * np.array(np.hstack([alternate(steps, budget=4) for _ in range(4)]))
         unchecked, added = np.median(times[0]), np.median(times[1] - times[0])
         cells = f"{unchecked:.1f}", f"{unchecked + added:.1f}", f"{added / unchecked:.1%}", f"{1e3 * first:.0f}"
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

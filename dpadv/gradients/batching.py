@@ -14,6 +14,7 @@ from dpadv.gradients.memo import memo_of
 # half of it measured up to 30% slower, and so did twice as much.
 _CPU_BYTES = 24 * 2**20
 _CPU_MIN_ROWS, _CPU_IMAGES_PER_THREAD = 8, 128
+_CPU_MIN_IMAGES = 16  # WRN-16-4 pulls its sum back once for each physical batch, and measured 15% slower with 8
 _CPU_FIRST_ROWS, _GPU_FIRST_ROWS = 64, 256
 _FIRST_GUESS = 32  # activations as a multiple of the input, until they have been seen
 _GPU_OVERHEAD = 12  # a step's peak measured up to 4.4 times the activations that are counted, so it takes under 40%
@@ -37,7 +38,9 @@ def physical_batch_size(model: nn.Module, x: Tensor, attack: bool = False) -> in
         rows = max(1, int(torch.cuda.get_device_properties(x.device).total_memory / (_GPU_OVERHEAD * per_example)))
         return rows if seen else min(rows, _GPU_FIRST_ROWS)
     # Each piece reads all the weights, so a model with more of them than that is better off with larger pieces.
-    rows = max(_CPU_MIN_ROWS, int(max(_CPU_BYTES, memo.weight_bytes) / per_example))
+    rows = max(
+        _CPU_MIN_IMAGES if x.dim() >= 4 else _CPU_MIN_ROWS, int(max(_CPU_BYTES, memo.weight_bytes) / per_example)
+    )
     rows = (rows if seen else min(rows, _CPU_FIRST_ROWS)) * (_ATTACK_GROWTH if attack else 1)
     return min(rows, _CPU_IMAGES_PER_THREAD * torch.get_num_threads()) if x.dim() >= 4 else rows
 
