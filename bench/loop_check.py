@@ -44,6 +44,8 @@ def stepper(model: nn.Module, loader: DataLoader, check_loop: bool) -> Step:
         max_grad_norm=1.0,
         check_loop=check_loop,
     )
+    if not check_loop:  # which alone would still note the loss's ops, for a criterion's sake
+        optimizer.run.base_taint = lambda: None
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
     def step() -> None:

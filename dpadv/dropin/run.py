@@ -56,7 +56,7 @@ class PrivateRun:
         self.physical_batch: int | None = None
         self._note_draws: Callable[[], None] = lambda: None
         self._calls: weakref.WeakSet[Call] = weakref.WeakSet()  # with those that backward() has yet to reach
-        self._loose = Batch(self.watcher, None)  # stands for the batch when there is no private loader
+        self._loose = Batch(self.watcher, None, check_loop)  # stands for the batch when there is no private loader
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new run, which can repeat neither this one's keys nor its batches."""
@@ -86,7 +86,7 @@ class PrivateRun:
         devices = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)]
         with secret_rng(self.sampling_keys.key("loader"), *devices):
             for job, collated in batches:
-                batch = self.watcher.latest = Batch(self.watcher, len(job.indices))
+                batch = self.watcher.latest = Batch(self.watcher, len(job.indices), self.check is not None)
                 self.ledger.hand_out(epoch, batch, job.last)
                 key_global_generators(self.sampling_keys.key("loop"), *devices)
                 self.keys.has_drawn |= job.draws
@@ -167,7 +167,7 @@ class PrivateRun:
             raise accumulation_error()
         if seen and (batch := seen.pop()).size is not None:  # from a private loader that the optimizer was not given
             return Redeemed(batch, used_up=size == batch.size or not more_to_come, ends_logical_batch=True)
-        loose, self._loose = self._loose, Batch(self.watcher, None)
+        loose, self._loose = self._loose, Batch(self.watcher, None, self._loose.checked)
         return Redeemed(loose, used_up=True, ends_logical_batch=True)
 
     def _checked(self, calls: list[Call], size: int, batch: Batch, params: list[Tensor]) -> Iterator[GroupGradients]:

@@ -45,8 +45,9 @@ class Batch:
     `size` is None for a loop with no private loader, whose batch is whatever the model is given.
     """
 
-    def __init__(self, watcher: Any, size: int | None) -> None:
+    def __init__(self, watcher: Any, size: int | None, checked: bool = True) -> None:
         self.watcher, self.size, self.open = watcher, size, True
+        self.checked = checked  # if not, ops are only noted so that a criterion can tell whose rows it has
         self.ops: weakref.WeakSet[Op] = weakref.WeakSet()
         self.records: Records | None = None
         self.padded = False  # whether its shapes depend on which records it has

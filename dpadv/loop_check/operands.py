@@ -64,7 +64,7 @@ class Operands:
         batch, self._written = self.taint.batch, written
         pinned = self._extents_from_data(args)
         args, kwargs = substituted((args, kwargs), self._placeholder, batch.columns)
-        if self.taint.fault is None and (reason := self._distrusted()):
+        if batch.checked and self.taint.fault is None and (reason := self._distrusted()):
             self.taint = self.taint._replace(fault=Fault(self._site, reason))
         custom = in_custom_forward()
         op = Op(func, self._name, args, kwargs, self._values, self._site, torch.is_grad_enabled() or custom, custom)
@@ -96,6 +96,8 @@ class Operands:
             value = batch.columns[id(leaf)][1]
             self.taint = joined([self.taint, *value.taints], self._site)
         if isinstance(leaf, bool | str) or leaf is None:
+            return leaf
+        if value is None and not batch.checked:
             return leaf
         if value is None and isinstance(leaf, int | float | np.number):
             return self._number(leaf.item() if isinstance(leaf, np.number) else leaf)
