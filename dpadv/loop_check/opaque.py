@@ -11,7 +11,7 @@ from dpadv.gradients.outputs import Placement
 from dpadv.internals import no_torch_functions
 from dpadv.loop_check.axes import Axis
 from dpadv.loop_check.each_alone import EachAlone, Output
-from dpadv.loop_check.graph import Fault, Op, Taint
+from dpadv.loop_check.graph import Op, Taint
 from dpadv.loop_check.op_kinds import FUNCTION_OF_EACH, MODEL
 from dpadv.loop_check.sites import Site
 from dpadv.loop_check.tracer import TracedCall, plain
@@ -31,7 +31,6 @@ def trace_each_alone(
     compute: Callable[[list[Any]], tuple[list[Tensor], EachAlone]],
     *,
     base: Taint | None = None,
-    fault: Fault | None = None,
     is_model: bool = False,
     rows: int | None = None,
 ) -> tuple[list[Tensor], Traced]:
@@ -47,7 +46,7 @@ def trace_each_alone(
         outputs, func = compute(given)
     if not related:
         return outputs, Traced(None, None, None)
-    call.taint = call.taint._replace(modelled=call.taint.modelled or is_model, fault=call.taint.fault or fault)
+    call.taint = call.taint._replace(modelled=call.taint.modelled or is_model)
     if call.op:
         call.op.func = func
     with no_torch_functions():

@@ -244,9 +244,8 @@ class TracedCall:
         source = next(iter(self.known.values()))
         if not batch.open or batch.size is None:  # with no loader, nothing would ever let go of them
             return
-        if (
-            self.name == "tolist" and self.op and len(source.shape) == 1
-        ):  # lengths, say, which may go to the model as a list
+        # Lengths, say, may go to the model as a list.
+        if self.name == "tolist" and self.op and len(source.shape) == 1:
             batch.columns[id(result)] = result, Value(self.op, 0, self.taint)
         elif not isinstance(result, np.ndarray):
             return
